@@ -1,0 +1,19 @@
+"""The Transformer and its GPT descendants in JAX. Start with `load` and `train`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformer_jax.api import load, train
+
+__version__ = "0.1.0"
+__all__ = ["load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing on first use keeps JAX out of `--help`.
+    if name in __all__:
+        return getattr(importlib.import_module("transformer_jax.api"), name)
+    if name in ("config", "model", "ops"):
+        return importlib.import_module(f"transformer_jax.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

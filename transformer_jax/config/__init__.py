@@ -1,0 +1,18 @@
+"""Frozen, validated settings. Nothing here imports JAX, so help and mistakes are instant."""
+
+from transformer_jax.config.model import ModelConfig
+from transformer_jax.config.presets import preset
+from transformer_jax.config.run import DataConfig, DecodeConfig, ParallelConfig, TrainConfig
+from transformer_jax.config.tree import Config
+from transformer_jax.errors import UserError
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "DecodeConfig",
+    "ModelConfig",
+    "ParallelConfig",
+    "TrainConfig",
+    "UserError",
+    "preset",
+]

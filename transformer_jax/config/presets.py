@@ -1,0 +1,114 @@
+"""Named starting points. Each is a set of changes to the defaults, which are the paper's base model and recipe."""
+
+from typing import Any
+
+from transformer_jax.config.tree import Config
+from transformer_jax.errors import UserError, suggest
+
+Preset = dict[str, dict[str, Any]]
+
+
+def _changed(base: Preset, **groups: dict[str, Any]) -> Preset:
+    return {group: base.get(group, {}) | groups.get(group, {}) for group in base | groups}
+
+
+# fmt: off
+_BASE: Preset = {"train": {"average_last": 5}}
+
+_BIG: Preset = {
+    "model": {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3},
+    "train": {"steps": 300_000, "average_last": 20},
+}
+
+# The paper's architecture, very small, on a synthetic English-German corpus.
+_DEMO: Preset = {
+    "model": {"encoder_layers": 2, "decoder_layers": 2, "d_model": 64, "d_ff": 128, "num_heads": 4, "dropout": 0.05},
+    "data": {"corpus": "demo", "vocab_size": 512, "max_length": 32},
+    "train": {
+        "steps": 600, "batch_tokens": 1024, "optimizer": "muon", "learning_rate": 0.005, "warmup_steps": 50,
+        "log_every": 20, "eval_every": 200, "checkpoint_every": 200, "bleu_sentences": 64,
+    },
+}
+
+# docs/performance.md has the commands, run times and scores of this preset and the next.
+_MULTI30K: Preset = {
+    "model": {
+        "encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "num_heads": 4,
+        "norm_placement": "pre", "dropout": 0.2,
+    },
+    "data": {"corpus": "multi30k", "vocab_size": 8000, "max_length": 64},
+    "train": {
+        "steps": 3000, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "schedule": "linear", "warmup_steps": 200, "log_every": 25, "eval_every": 500, "checkpoint_every": 250,
+    },
+    "decode": {"beam_size": 5, "length_penalty": 1.0},
+}
+
+_SHAKESPEARE: Preset = {
+    "model": {
+        "encoder_layers": 0, "decoder_layers": 4, "d_model": 128, "d_ff": 384, "num_heads": 4, "positions": "rotary",
+        "sinusoid_layout": "split", "norm": "rms", "norm_placement": "pre", "biases": False, "dropout": 0.0,
+    },
+    "data": {"corpus": "shakespeare", "tokenizer": "char", "vocab_size": 512, "max_length": 128},
+    "train": {
+        "steps": 1200, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "schedule": "linear", "warmup_steps": 50, "label_smoothing": 0.0,
+        "log_every": 25, "eval_every": 300, "checkpoint_every": 300,
+    },
+}
+
+# The architecture of Radford et al. 2019, with the recipe that Brown et al. 2020 give for that size.
+_GPT2: Preset = {
+    "model": {
+        "encoder_layers": 0, "decoder_layers": 12, "d_model": 768, "d_ff": 3072, "num_heads": 12,
+        "positions": "learned", "norm_placement": "pre", "activation": "gelu_tanh", "embedding_scale": False,
+        "dropout": 0.0, "init": "gpt2",
+    },
+    "data": {"vocab_size": 50257, "max_length": 1024},
+    "train": {
+        "steps": 20_000, "batch_tokens": 1 << 19, "optimizer": "adamw", "learning_rate": 6e-4, "beta2": 0.95,
+        "epsilon": 1e-8, "weight_decay": 0.1, "clip_norm": 1.0, "label_smoothing": 0.0,
+        "schedule": "cosine", "final_rate_ratio": 0.1, "warmup_steps": 715,
+        "log_every": 10, "eval_every": 1000, "checkpoint_every": 1000,
+    },
+}
+# fmt: on
+
+
+def _gpt3(layers: int, d_model: int, heads: int, batch_rows: int, rate: float) -> Preset:
+    """A row of Table 2.1 in Brown et al. 2020: 300 billion tokens, of which 375 million warm up."""
+    batch_tokens = batch_rows * 2048
+    shape = {"decoder_layers": layers, "d_model": d_model, "d_ff": 4 * d_model, "num_heads": heads}
+    steps = {"steps": 300 * 10**9 // batch_tokens, "warmup_steps": 375 * 10**6 // batch_tokens}
+    return _changed(
+        _GPT2,
+        model=shape | {"dtype": "bfloat16", "remat": True, "scan_layers": True},
+        data={"max_length": 2048},
+        train=steps | {"batch_tokens": batch_tokens, "learning_rate": rate},
+    )
+
+
+PRESETS: dict[str, Preset] = {
+    "demo": _DEMO,
+    "multi30k": _MULTI30K,
+    "base": _BASE,
+    "big": _BIG,
+    "shakespeare": _SHAKESPEARE,
+    "gpt2": _GPT2,
+    "gpt3-125m": _gpt3(12, 768, 12, 256, 6e-4),
+    "gpt3-350m": _gpt3(24, 1024, 16, 256, 3e-4),
+    "gpt3-760m": _gpt3(24, 1536, 16, 256, 2.5e-4),
+    # The table prints 24 heads here and a width of 5140 for 13B. Neither multiplies out with its head size of 128.
+    "gpt3-1.3b": _gpt3(24, 2048, 16, 512, 2e-4),
+    "gpt3-2.7b": _gpt3(32, 2560, 32, 512, 1.6e-4),
+    "gpt3-6.7b": _gpt3(32, 4096, 32, 1024, 1.2e-4),
+    "gpt3-13b": _gpt3(40, 5120, 40, 1024, 1e-4),
+    "gpt3-175b": _gpt3(96, 12288, 96, 1536, 0.6e-4),
+}
+
+
+def preset(name: str) -> Config:
+    """The config that `--preset=NAME` starts from."""
+    if name not in PRESETS:
+        raise UserError(f"There is no preset {name!r}.", suggest(name, PRESETS))
+    return Config.from_dict(PRESETS[name])

@@ -1,0 +1,135 @@
+"""The settings of a run beside the architecture: data, training, decoding and devices."""
+
+import dataclasses
+from typing import Literal
+
+from transformer_jax.config.fields import Group, require, setting
+
+FILE_FIELDS = tuple(f"{split}_{side}" for split in ("train", "dev", "test") for side in ("source", "target", "text"))
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(Group):
+    """Where the text is, and how it is cut into tokens. A file field takes a path, a glob or a comma-separated list."""
+
+    flag_prefix = "data."
+
+    corpus: Literal["files", "demo", "multi30k", "multi30k-tokenized", "shakespeare"] = setting(
+        "files", "A named corpus. Files named by flags replace it as a whole. demo is synthetic."
+    )
+    dir: str = setting("", "Where the named corpus lies, or is downloaded to.", may_change=True)
+    cache_dir: str = setting("", "Where tokenized text is kept. Default: in the run folder.", may_change=True)
+    train_source: str = setting("", "Training sentences to translate from, or a table with both sides.")
+    train_target: str = setting("", "Their translations.")
+    dev_source: str = setting("", "Dev sentences, on which the best checkpoint is chosen.")
+    dev_target: str = setting("", "Their translations.")
+    test_source: str = setting("", "Test sentences, on which a study is scored.", may_change=True)
+    test_target: str = setting("", "Their translations.", may_change=True)
+    train_text: str = setting("", "Training text of a language model.")
+    dev_text: str = setting("", "Dev text of a language model.")
+    test_text: str = setting("", "Test text, on which a study is scored.", may_change=True)
+    source_column: str = setting("", "Name or number (from 1) of a table's source column.")
+    target_column: str = setting("", "Name or number (from 1) of a table's target or text column.")
+    encoding: str = setting("utf-8", "Of files that have no byte-order mark.")
+    documents: Literal["file", "paragraph", "line"] = setting("file", "What one document of plain text is.")
+    tokenizer: Literal["bpe", "unigram", "char"] = setting("bpe", "The kind of SentencePiece model.")
+    vocab_size: int = setting(37000, "Most pieces that the tokenizer may have.", low=8, high=1_000_000)
+    max_length: int = setting(256, "Tokens in a packed row: the longest pair, or the context.", low=2, high=1 << 20)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig(Group):
+    """The recipe. The defaults are the paper's."""
+
+    flag_prefix = "train."
+
+    steps: int = setting(100_000, "Updates in all. Raise it to extend a finished run.", low=1, may_change=True)
+    seed: int = setting(0, "Decides the initial weights, the batches and dropout.", high=2**31 - 1)
+    batch_tokens: int = setting(25_000, "Target tokens in one update over all devices, padding included.", low=1)
+    micro_batch_tokens: int = setting(
+        0, "Most tokens that a device handles at once; gradients accumulate. 0: by platform.", may_change=True
+    )
+    optimizer: Literal["adam", "adamw", "muon"] = setting("adam", "muon: Muon for matrices, AdamW for the rest.")
+    learning_rate: float = setting(0.0, "The peak rate. 0: the paper's, (d_model * warmup_steps)^-0.5.")
+    muon_rate_ratio: float = setting(3.0, "Muon's rate as a multiple of train.learning_rate.")
+    schedule: Literal["inverse_sqrt", "cosine", "linear", "constant"] = setting("inverse_sqrt", "After the warm-up.")
+    warmup_steps: int = setting(4000, "Steps over which the rate rises to its peak.")
+    final_rate_ratio: float = setting(0.0, "Where cosine and linear decay end, as a share of the peak.", high=1)
+    beta1: float = setting(0.9, "Adam's decay of the mean gradient.", high=0.999999)
+    beta2: float = setting(0.98, "Adam's decay of the mean squared gradient.", high=0.999999)
+    epsilon: float = setting(1e-9, "Added to Adam's denominator.", low=1e-30)
+    weight_decay: float = setting(0.0, "On matrices and embeddings, under adamw and muon. adam has none.")
+    clip_norm: float = setting(0.0, "Largest global norm of the gradient. 0: no clipping.")
+    label_smoothing: float = setting(0.1, "Share of the target spread evenly over the vocabulary.", high=0.99)
+    init_from: str = setting("", "A model to fine-tune. It brings its architecture and its tokenizer.")
+
+    log_every: int = setting(100, "Steps between rows of metrics.jsonl.", low=1, may_change=True)
+    eval_every: int = setting(1500, "Steps between dev evaluations. 0: only at the end.", may_change=True)
+    bleu_sentences: int = setting(512, "Dev sentences translated greedily for dev BLEU. 0: none.", may_change=True)
+    checkpoint_every: int = setting(1500, "Steps between checkpoints. 0: only at the end.", may_change=True)
+    keep_checkpoints: int = setting(2, "Recent checkpoints kept beside the best.", low=1, may_change=True)
+    average_last: int = setting(
+        0, "The run stands for the mean of its last N checkpoints. 0: for the best on dev loss.", may_change=True
+    )
+    profile_steps: int = setting(0, "Record a profile of this many steps, after the first three.", may_change=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeConfig(Group):
+    """How a translation model decodes unless told otherwise."""
+
+    flag_prefix = "decode."
+
+    beam_size: int = setting(4, "Hypotheses kept at each step. 1 is greedy.", low=1, high=256, may_change=True)
+    length_penalty: float = setting(
+        0.6, "Scores are divided by ((5 + length) / 6) to this power.", high=10, may_change=True
+    )
+    extra_length: int = setting(50, "Most tokens by which an output may exceed its input.", high=4096, may_change=True)
+    prefix: str = setting("", "Put before each source sentence, in training too, as T5 needs.")
+    bleu_tokenizer: Literal["13a", "none", "intl", "char", "zh"] = setting(
+        "13a", "sacreBLEU's tokenizer. none: for text that is tokenized already.", may_change=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ParallelConfig(Group):
+    """Devices and hosts. None of these changes a result beyond rounding."""
+
+    flag_prefix = "parallel."
+
+    strategy: Literal["pmap", "mesh"] = setting("pmap", "pmap copies the model; mesh can shard it.", may_change=True)
+    fsdp: int = setting(1, "Devices over which a mesh shards the weights.", low=1, may_change=True)
+    tensor: int = setting(1, "Devices over which a mesh splits each matrix product.", low=1, may_change=True)
+    cpu_devices: int = setting(0, "Devices to split the CPU into. 0: one a core, up to 8.", high=256, may_change=True)
+    coordinator: str = setting("", "HOST:PORT of process 0, to work on several hosts.", may_change=True)
+    num_processes: int = setting(1, "Processes in all.", low=1, may_change=True)
+    process_id: int = setting(0, "This process's number, from 0.", may_change=True)
+    detect_cluster: bool = setting(False, "Let JAX find the hosts of a TPU pod or a Slurm job.", may_change=True)
+
+    def check(self) -> None:
+        require(
+            self.strategy == "mesh" or self.fsdp == self.tensor == 1,
+            "parallel.fsdp and parallel.tensor shard the model, which pmap cannot do.",
+            "Add --parallel.strategy=mesh.",
+        )
+        require(
+            self.process_id < self.num_processes,
+            f"parallel.process_id={self.process_id} is not below parallel.num_processes={self.num_processes}.",
+            "Number the processes from 0.",
+        )
+        require(
+            self.num_processes == 1 or self.coordinator,
+            "parallel.num_processes is above 1, but the processes have no place to meet.",
+            "Add --parallel.coordinator=HOST:PORT, the address of process 0.",
+        )
+        host, _, port = self.coordinator.rpartition(":")
+        require(
+            not self.coordinator or (host and port.isdecimal() and int(port) < 65536),
+            f"parallel.coordinator={self.coordinator} is not an address.",
+            "Write it as HOST:PORT.",
+        )
+        require(
+            not (self.detect_cluster and self.coordinator),
+            "parallel.detect_cluster and parallel.coordinator both say where the hosts are.",
+            "Use one of them.",
+        )

@@ -1,0 +1,112 @@
+"""Paths that may be local or in a bucket, and files that appear whole or not at all."""
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from transformer_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def to_path(path: PathLike) -> epath.Path:
+    """An absolute local path, or a `gs://` path as it was written."""
+    name = os.fspath(path)
+    if not name:
+        raise UserError("A path is empty.", "Name a file or a folder.")
+    if not is_remote(name):
+        return epath.Path(os.path.abspath(os.path.expanduser(name)))
+    if not name.startswith("gs://"):
+        raise UserError(f"{name} is neither a local path nor a gs:// path.", "Download it, and name the copy.")
+    if importlib.util.find_spec("gcsfs") is None:
+        raise UserError(f"{name} is in a bucket, and gcsfs is not installed.", "Install the `gcs` extra.")
+    return epath.Path(name)
+
+
+def cache_home() -> epath.Path:
+    """The local folder for things that can be made again: downloads and compiled programs."""
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return to_path(os.environ.get("TRANSFORMER_JAX_CACHE") or f"{root}/transformer_jax")
+
+
+def partial_name(path: epath.Path) -> epath.Path:
+    """A hidden neighbour of `path` to build it under. The name is unique, so that writers may race."""
+    return path.parent / f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial"
+
+
+@contextlib.contextmanager
+def whole_file(path: PathLike) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the name `path` only once the block has ended without an error."""
+    final = to_path(path)
+    if final.is_dir():
+        raise UserError(f"{path} is a folder.", "Name a file to write.")
+    if not is_remote(final):
+        if final.exists() and not os.path.isfile(final):  # A device or a pipe cannot be replaced.
+            with final.open("wb") as stream:
+                yield stream
+            return
+        final = epath.Path(os.path.realpath(final))
+    final.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(final)
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            if not is_remote(final):
+                stream.flush()
+                os.fsync(stream.fileno())
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_whole(path: PathLike, content: str | bytes) -> None:
+    with whole_file(path) as stream:
+        stream.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    remedy = "Restore the file from a copy."
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing.", remedy) from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.", remedy) from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object.", remedy)
+    return content
+
+
+def sha256(path: epath.Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def local_copy(path: epath.Path) -> str:
+    """A name that can be memory-mapped. A remote file is fetched once, so it must be one that never changes."""
+    if not is_remote(path):
+        return os.fspath(path)
+    copy = cache_home() / "remote" / hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+    if not copy.exists():
+        with path.open("rb") as source, whole_file(copy) as destination:
+            shutil.copyfileobj(source, destination)
+    return os.fspath(copy)

@@ -1,0 +1,75 @@
+"""The values that go into the model beside its parameters."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Sequences(NamedTuple):
+    """Rows of tokens, each [batch length], as NumPy or JAX arrays. A row may hold several sequences end to end.
+
+    Attributes:
+      tokens: the ids.
+      segments: which of its row's sequences a token belongs to, counted from 1. Padding is 0.
+      positions: a token's place in its own sequence.
+    """
+
+    tokens: Any
+    segments: Any
+    positions: Any
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]], length: int = 0) -> "Sequences":
+        """One sequence a row, padded to `length` or else to the longest.
+
+        >>> Sequences.from_lists([[7, 8], [9]]).segments.tolist()
+        [[1, 1], [1, 0]]
+        """
+        tokens, segments, positions = np.zeros((3, len(rows), length or max(map(len, rows))), np.int32)
+        for index, row in enumerate(rows):
+            filled = index, slice(len(row))
+            tokens[filled], segments[filled], positions[filled] = row, 1, range(len(row))
+        return cls(tokens, segments, positions)
+
+
+class KeyValue(NamedTuple):
+    key: Float[Array, "batch kv_heads k d_k"]
+    value: Float[Array, "batch kv_heads k d_v"]
+
+
+class Cache(NamedTuple):
+    """What a decoder has seen so far. All rows write their new tokens at the same slots, from `filled` on."""
+
+    layers: list[KeyValue]
+    segments: Int[Array, "batch slots"]
+    positions: Int[Array, "batch slots"]
+    filled: Int[Array, ""]
+
+
+class Memory(NamedTuple):
+    """The encoder's output. For decoding, `layers` holds each decoder layer's projection of it."""
+
+    hidden: Float[Array, "batch k d_model"] | None
+    segments: Int[Array, "batch k"]
+    layers: list[KeyValue] | None = None
+
+
+class Gates(NamedTuple):
+    """Which parts of a stack work: 1 keeps a head or a layer, and 0 removes it."""
+
+    self_heads: Float[Array, "layers heads"]
+    cross_heads: Float[Array, "layers heads"]
+    layers: Float[Array, " layers"]
+
+
+class View(NamedTuple):
+    """How the queries of one kind of attention see their keys. All layers of a stack share it."""
+
+    mask: Bool[Array, "batch 1 q k"]
+    segments: Int[Array, "batch q"]
+    bias: Float[Array, "batch heads q k"] | None = None
+    positions: Int[Array, "batch q"] | None = None  # In self-attention.
+    slot: Int[Array, ""] | None = None  # Where new keys go in a cache.
+    memory: Memory | None = None  # In cross-attention.

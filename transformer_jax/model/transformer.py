@@ -1,0 +1,127 @@
+"""The whole model (Vaswani et al. 2017, figure 1). Without encoder layers it is a GPT."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from transformer_jax.config import ModelConfig
+from transformer_jax.errors import UserError
+from transformer_jax.model.block import Stream
+from transformer_jax.model.initializers import table_initializer
+from transformer_jax.model.inputs import Cache, Gates, KeyValue, Memory, Sequences
+from transformer_jax.model.stack import Stack
+from transformer_jax.ops.dropout import RowKeys, fold
+from transformer_jax.ops.losses import Output, output_logits
+
+Ablation = dict[str, Gates]  # By stack: "encoder", "decoder".
+
+
+class Transformer(nn.Module):
+    """Maps target tokens, and source tokens if it has an encoder, to the logits of each next token.
+
+    >>> from transformer_jax.model import init_parameters, to_variables
+    >>> config = ModelConfig(encoder_layers=0, decoder_layers=1, d_model=8, d_ff=8, num_heads=2, vocab_size=10)
+    >>> variables = to_variables(init_parameters(config, seed=0), config)
+    >>> Transformer(config).apply(variables, Sequences.from_lists([[1, 2, 3]])).shape
+    (1, 3, 10)
+    """
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        config = self.config
+        if not config.vocab_size or (config.positions == "learned" and not config.max_positions):
+            raise UserError(
+                "The model does not know the sizes of its tables.",
+                "Set vocab_size and max_positions, or use Config.sized().model.",
+            )
+        shape = config.vocab_size, config.d_model
+        self.tokens = self.param("tokens", table_initializer(config, "tokens"), shape)
+        tied = config.tie_embeddings
+        self.matrix = self.tokens if tied else self.param("logits", table_initializer(config, "logits"), shape)
+        self.bias = self.param("bias", nn.initializers.zeros, shape[:1]) if config.output_bias else None
+        if config.has_encoder:
+            self.encoder = Stack(config, config.encoder_layers, causal=False)
+        self.decoder = Stack(config, config.decoder_layers, causal=True)
+
+    def __call__(self, target: Sequences, source: Sequences | None = None) -> Float[Array, "batch length vocab"]:
+        return self.logits(self.hidden(target, source))
+
+    def hidden(
+        self,
+        target: Sequences,
+        source: Sequences | None = None,
+        keys: RowKeys | None = None,
+        ablation: Ablation | None = None,
+    ) -> Stream:
+        """What the output layer is applied to. `keys` turn dropout on."""
+        if (source is not None) != self.config.has_encoder:
+            raise UserError(
+                f"The model has {self.config.encoder_layers} encoder layers.",
+                "Give it a source if, and only if, it has an encoder.",
+            )
+        memory = None if source is None else self.encode(source, keys, ablation)
+        return self.decode(target, memory, keys=keys, ablation=ablation)[0]
+
+    def encode(self, source: Sequences, keys: RowKeys | None = None, ablation: Ablation | None = None) -> Memory:
+        gates = ablation["encoder"] if ablation else None
+        return Memory(self.encoder(self._embed(source), source, fold(keys, 0), gates)[0], source.segments)
+
+    def remember(self, source: Sequences, ablation: Ablation | None = None) -> Memory:
+        """Encodes a source for decoding: its keys and values are projected once, for all steps and beams."""
+        memory = self.encode(source, ablation=ablation)
+        return Memory(None, memory.segments, self.decoder.project_memory(memory.hidden))
+
+    def decode(
+        self,
+        target: Sequences,
+        memory: Memory | None = None,
+        cache: Cache | None = None,
+        visible: Bool[Array, "batch q slots"] | None = None,
+        keys: RowKeys | None = None,
+        ablation: Ablation | None = None,
+    ) -> tuple[Stream, Cache | None]:
+        """Runs the decoder on `target`, which continues `cache` if there is one.
+
+        `visible` narrows self-attention further. Beam search uses it to keep a sentence's beams in one row.
+        """
+        gates = ablation["decoder"] if ablation else None
+        x, cache = self.decoder(self._embed(target), target, fold(keys, 1), gates, memory, cache, visible)
+        return x * self.config.output_scale, cache
+
+    def output(self) -> Output:
+        return self.matrix, self.bias
+
+    def logits(self, hidden: Float[Array, "*shape d_model"]) -> Float[Array, "*shape vocab"]:
+        return output_logits(hidden, self.output())
+
+    def early_logits(self, stream: Stream) -> Float[Array, "batch length vocab"]:
+        """The logits if the decoder ended at the layer whose output is `stream`."""
+        return self.logits(self.decoder.finish(stream) * self.config.output_scale)
+
+    def _embed(self, sequences: Sequences) -> Stream:
+        config = self.config
+        _check_range("Token id", sequences.tokens, config.vocab_size, "model.vocab_size")
+        if config.positions == "learned":
+            _check_range("Position", sequences.positions, config.max_positions, "model.max_positions")
+        # Under jit nothing can be raised. There `take` answers an id beyond the table with NaN, not with its last row.
+        x = jnp.take(self.tokens, sequences.tokens, axis=0)
+        return x * config.d_model**0.5 if config.embedding_scale else x
+
+
+def _check_range(what: str, indices: Array, size: int, field: str) -> None:
+    if not isinstance(indices, jax.core.Tracer):
+        values = np.asarray(indices)
+        outside = values[(values < 0) | (values >= size)]
+        if outside.size:
+            raise UserError(f"{what} {outside[0]} is outside its table.", f"Keep it below {field}={size}.")
+
+
+def empty_cache(config: ModelConfig, batch: int, slots: int) -> Cache:
+    def zeros(width: int) -> Array:
+        return jnp.zeros((batch, config.kv_heads, slots, width), config.dtype)
+
+    layers = [KeyValue(zeros(config.key_size), zeros(config.value_size)) for _ in range(config.decoder_layers)]
+    return Cache(layers, jnp.zeros((batch, slots), jnp.int32), jnp.zeros((batch, slots), jnp.int32), jnp.int32(0))

@@ -1,0 +1,68 @@
+"""Scaled dot-product attention (Vaswani et al. 2017, section 3.2).
+
+Heads come before length in every array, so that a key/value cache is read where it lies, with no transpose.
+There may be fewer key/value heads than query heads (Ainslie et al. 2023): consecutive query heads then share one.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+def split_heads(x: Float[Array, "batch length heads*d"], heads: int) -> Float[Array, "batch heads length d"]:
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+def merge_heads(x: Float[Array, "batch heads length d"]) -> Float[Array, "batch length heads*d"]:
+    return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
+
+
+def _regroup(x: Array, heads: int) -> Array:
+    """Lays the query heads that share a key/value head end to end, or undoes that. Keys are never repeated."""
+    return x.reshape(x.shape[0], heads, -1, x.shape[-1])
+
+
+def attention_scores(
+    query: Float[Array, "batch heads q d_k"], key: Float[Array, "batch kv_heads k d_k"], scale: float
+) -> Float[Array, "batch heads q k"]:
+    """Q Kᵀ · scale, in float32."""
+    grouped = _regroup(query * scale, key.shape[1])
+    return _regroup(jnp.einsum("bhqd,bhkd->bhqk", grouped, key, preferred_element_type=jnp.float32), query.shape[1])
+
+
+@jax.custom_jvp
+def _softmax(scores: Array) -> Array:
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # In terms of the weights alone, so that the backward pass keeps one matrix a head.
+    weights, (change,) = _softmax(*primals), tangents
+    return weights, weights * (change - (weights * change).sum(-1, keepdims=True))
+
+
+def attention_weights(
+    scores: Float[Array, "batch heads q k"], mask: Bool[Array, "#batch 1 q k"]
+) -> Float[Array, "batch heads q k"]:
+    """The softmax of the scores over the visible keys."""
+    # A finite floor rather than -inf keeps a row that is all padding free of NaN.
+    return _softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min))
+
+
+def mix_values(
+    weights: Float[Array, "batch heads q k"], value: Float[Array, "batch kv_heads k d_v"]
+) -> Float[Array, "batch heads q d_v"]:
+    """Each query's weighted mean of the values."""
+    grouped = _regroup(weights.astype(value.dtype), value.shape[1])
+    return _regroup(jnp.einsum("bhqk,bhkd->bhqd", grouped, value), weights.shape[1])
+
+
+def dot_product_attention(
+    query: Float[Array, "batch heads q d_k"],
+    key: Float[Array, "batch kv_heads k d_k"],
+    value: Float[Array, "batch kv_heads k d_v"],
+    mask: Bool[Array, "#batch 1 q k"],
+) -> Float[Array, "batch heads q d_v"]:
+    """softmax(Q Kᵀ / √d_k) V (Vaswani et al. 2017, eq. 1)."""
+    return mix_values(attention_weights(attention_scores(query, key, query.shape[-1] ** -0.5), mask), value)

@@ -1,0 +1,89 @@
+"""Fused attention kernels, which never write the matrix of weights to memory."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer_jax.config import ModelConfig
+from transformer_jax.ops.positions import POSITION_SCHEMES
+
+_BLOCK = 128
+
+
+def kernel_obstacle(config: ModelConfig, platform: str) -> str | None:
+    """Why the config's kernel cannot serve this model on this platform, or None if it can."""
+    needed = {"splash": "tpu", "cudnn": "gpu"}.get(config.attention_kernel)
+    if needed is None:
+        return None
+    if platform != needed:
+        return f"it needs a {needed.upper()}"
+    if config.attention_dropout:
+        return "it has no model.attention_dropout"
+    if POSITION_SCHEMES[config.positions].bias:
+        return f"it cannot add the bias of model.positions={config.positions}"
+    if needed == "gpu" and config.dtype != "bfloat16":
+        return "it needs model.dtype=bfloat16"
+    if needed == "gpu" and (config.key_size != config.value_size or config.key_size % 8 or config.key_size > 128):
+        return "it needs model.d_k = model.d_v, a multiple of 8 up to 128"
+    return None
+
+
+def _pad(x: Array, axis: int, length: int) -> Array:
+    return jnp.pad(x, [(0, length - size if index == axis else 0) for index, size in enumerate(x.shape)])
+
+
+def splash_attention(
+    query: Float[Array, "batch heads q d_k"],
+    key: Float[Array, "batch kv_heads k d_k"],
+    value: Float[Array, "batch kv_heads k d_v"],
+    query_segments: Int[Array, "batch q"],
+    key_segments: Int[Array, "batch k"] | None,
+    causal: bool,
+    window: int,
+) -> Float[Array, "batch heads q d_v"]:
+    """Pallas's TPU kernel, on queries that are scaled already. `key_segments` is None in self-attention.
+
+    Off a TPU it runs in Pallas's interpreter, which is slow and meant for tests.
+    """
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import, and rarely needed.
+
+    length = query.shape[2]
+    q = -(-length // _BLOCK) * _BLOCK
+    # The kernel forbids a query that sees nothing, so cross-attention gets at least one key of padding.
+    k = q if key_segments is None else (key.shape[2] // _BLOCK + 1) * _BLOCK
+    if window:
+        mask = splash.LocalMask((q, k), (window - 1, 0 if causal else window - 1), offset=0)
+    else:
+        mask = splash.CausalMask((q, k)) if causal else splash.FullMask((q, k))
+
+    def on_one_device(query: Array, key: Array, value: Array, segments: splash.SegmentIds) -> Array:
+        def run(interpret: bool) -> Array:
+            masks = splash.MultiHeadMask([mask] * query.shape[1])
+            kernel = splash.make_splash_mha(masks, head_shards=1, q_seq_shards=1, interpret=interpret)
+            return jax.vmap(kernel)(query, key, value, segments)
+
+        return jax.lax.platform_dependent(tpu=lambda: run(False), default=lambda: run(True))
+
+    attend = on_one_device
+    if "tensor" in jax.sharding.get_abstract_mesh().axis_names:
+        rows, heads = PartitionSpec(("data", "fsdp")), PartitionSpec(("data", "fsdp"), "tensor")
+        attend = jax.shard_map(attend, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)
+    key_segments = query_segments if key_segments is None else key_segments
+    segments = splash.SegmentIds(_pad(query_segments, 1, q), _pad(key_segments, 1, k))
+    return attend(_pad(query, 2, q), _pad(key, 2, k), _pad(value, 2, k), segments)[:, :, :length]
+
+
+def cudnn_attention(
+    query: Float[Array, "batch heads q d"],
+    key: Float[Array, "batch kv_heads k d"],
+    value: Float[Array, "batch kv_heads k d"],
+    mask: Bool[Array, "batch 1 q k"],
+) -> Float[Array, "batch heads q d"]:
+    """cuDNN's GPU kernel, on queries that are scaled already. Off a GPU, JAX's own version of the same call."""
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+    mask |= ~mask.any(-1, keepdims=True)  # Padding sees everything, so that no row is empty.
+    mixed = jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=1.0, implementation="cudnn" if jax.default_backend() == "gpu" else "xla"
+    )
+    return mixed.swapaxes(1, 2)

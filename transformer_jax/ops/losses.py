@@ -1,0 +1,101 @@
+"""Cross-entropy from the last hidden state, a chunk of tokens at a time: the logits are never all held at once."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+# The output layer: a matrix [vocab d_model], and a bias [vocab] or None.
+Output = tuple[Array, Array | None]
+
+
+def output_logits(hidden: Float[Array, "*shape d_model"], output: Output) -> Float[Array, "*shape vocab"]:
+    matrix, bias = output
+    logits = jnp.einsum("...d,vd->...v", hidden, matrix.astype(hidden.dtype), preferred_element_type=jnp.float32)
+    return logits if bias is None else logits + bias
+
+
+def _chunked(x: Array, chunk_tokens: int) -> Array:
+    """[batch length ...] -> [chunks tokens ...]. Cutting along the length leaves the batch sharded as it was."""
+    batch, length, *rest = x.shape
+    chunks = min(length, -(-batch * length // chunk_tokens))
+    x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * len(rest))
+    return x.reshape(batch, chunks, -1, *rest).swapaxes(0, 1).reshape(chunks, -1, *rest)
+
+
+def _unchunked(x: Array, batch: int, length: int) -> Array:
+    chunks, _, *rest = x.shape
+    return x.reshape(chunks, batch, -1, *rest).swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
+
+
+def _pick(logits: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(logits, labels[:, None], axis=-1)[:, 0]
+
+
+def token_log_probabilities(
+    hidden: Float[Array, "batch length d_model"],
+    output: Output,
+    labels: Int[Array, "batch length"],
+    chunk_tokens: int = 512,
+) -> Float[Array, "batch length"]:
+    """log p(label) at each position."""
+
+    def one_chunk(chunk: tuple[Array, Array]) -> Array:
+        logits = output_logits(chunk[0], output)
+        return _pick(logits, chunk[1]) - jax.nn.logsumexp(logits, axis=-1)
+
+    chunks = _chunked(hidden, chunk_tokens), _chunked(labels, chunk_tokens)
+    return _unchunked(jax.lax.map(one_chunk, chunks), *labels.shape)
+
+
+def cross_entropy(
+    hidden: Float[Array, "batch length d_model"],
+    output: Output,
+    labels: Int[Array, "batch length"],
+    weights: Float[Array, "batch length"],
+    smoothing: float = 0.0,
+    chunk_tokens: int = 512,
+) -> Float[Array, ""]:
+    """Σ weight · H(q, softmax(logits)), where q = (1 - ε) · onehot(label) + ε / vocab (Szegedy et al. 2016).
+
+    It can be differentiated in `hidden` and `output`. Labels and weights are data.
+    """
+    return _cross_entropy(smoothing, chunk_tokens, hidden, output, labels, weights)
+
+
+def _loss_and_gradients(
+    smoothing: float, chunk_tokens: int, hidden: Array, output: Output, labels: Array, weights: Array
+) -> tuple[Array, tuple[Array, Output]]:
+    """The gradient in the logits is softmax - q, so each chunk is done with its logits before the next one starts."""
+    matrix, bias = output[0].astype(hidden.dtype), output[1]
+    vocab = len(matrix)
+
+    def one_chunk(total: Output, chunk: tuple[Array, Array, Array]) -> tuple[Output, tuple[Array, Array]]:
+        x, label, weight = chunk
+        logits = output_logits(x, (matrix, bias))
+        normaliser = jax.nn.logsumexp(logits, axis=-1)
+        loss = normaliser - (1 - smoothing) * _pick(logits, label) - smoothing * logits.mean(-1)
+        wanted = jnp.where(label[:, None] == jnp.arange(vocab), 1 - smoothing, 0) + smoothing / vocab
+        error = ((jnp.exp(logits - normaliser[:, None]) - wanted) * weight[:, None]).astype(x.dtype)
+        d_matrix = jnp.einsum("tv,td->vd", error, x, preferred_element_type=jnp.float32)
+        d_bias = None if bias is None else error.sum(0, dtype=jnp.float32)
+        return jax.tree.map(jnp.add, total, (d_matrix, d_bias)), (jnp.sum(loss * weight), error @ matrix)
+
+    chunks = _chunked(hidden, chunk_tokens), _chunked(labels, chunk_tokens), _chunked(weights, chunk_tokens)
+    d_output, (losses, d_hidden) = jax.lax.scan(one_chunk, jax.tree.map(jnp.zeros_like, output), chunks)
+    return losses.sum(), (_unchunked(d_hidden, *labels.shape), d_output)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _cross_entropy(
+    smoothing: float, chunk_tokens: int, hidden: Array, output: Output, labels: Array, weights: Array
+) -> Array:
+    return _loss_and_gradients(smoothing, chunk_tokens, hidden, output, labels, weights)[0]
+
+
+def _backward(smoothing: float, chunk_tokens: int, gradients: tuple[Array, Output], scale: Array) -> tuple:
+    return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None
+
+
+_cross_entropy.defvjp(_loss_and_gradients, _backward)

@@ -1,0 +1,120 @@
+"""Position schemes: what each adds to the embeddings, does to queries and keys, or adds to the scores."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.config import ModelConfig
+
+
+def _angles(positions: Int[Array, "*shape"], width: int, base: float) -> Float[Array, "*shape width/2"]:
+    # Always float32: bfloat16 cannot tell position 2,000 from 2,001.
+    frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+    return positions[..., None].astype(jnp.float32) * frequencies
+
+
+def _join_pairs(first: Array, second: Array, layout: str) -> Array:
+    return jnp.stack([first, second], axis=-1 if layout == "interleaved" else -2).reshape(*first.shape[:-1], -1)
+
+
+def sinusoids(
+    positions: Int[Array, "*shape"], width: int, base: float = 10000.0, layout: str = "interleaved"
+) -> Float[Array, "*shape width"]:
+    """PE(pos, 2i) = sin(pos / base^(2i/width)), and PE(pos, 2i+1) its cosine (Vaswani et al. 2017, section 3.5).
+
+    >>> sinusoids(jnp.array([0]), 4).tolist()
+    [[0.0, 1.0, 0.0, 1.0]]
+    """
+    angles = _angles(positions, width, base)
+    return _join_pairs(jnp.sin(angles), jnp.cos(angles), layout)
+
+
+def rotate(
+    x: Float[Array, "batch heads length d"],
+    positions: Int[Array, "batch length"],
+    base: float = 10000.0,
+    layout: str = "interleaved",
+) -> Float[Array, "batch heads length d"]:
+    """Turns each pair of features by an angle that grows with position (Su et al. 2021, eq. 15)."""
+    angles = _angles(positions[:, None], x.shape[-1], base)
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    first, second = (x[..., 0::2], x[..., 1::2]) if layout == "interleaved" else jnp.split(x, 2, axis=-1)
+    return _join_pairs(first * cos - second * sin, first * sin + second * cos, layout).astype(x.dtype)
+
+
+def alibi_slopes(heads: int) -> Float[Array, " heads"]:
+    """2^(-8h/n) for n a power of two; further heads take the slopes in between (Press et al. 2022).
+
+    >>> alibi_slopes(2).tolist()
+    [0.0625, 0.00390625]
+    """
+    n = 2 ** int(math.log2(heads))
+    steps = np.concatenate([np.arange(1, n + 1), np.arange(heads - n) + 0.5])
+    return jnp.asarray(2.0 ** (-8 * steps / n), jnp.float32)
+
+
+def relative_buckets(
+    distance: Int[Array, "*shape"], causal: bool, buckets: int = 32, max_distance: int = 128
+) -> Int[Array, "*shape"]:
+    """T5's buckets: one for each near distance, logarithmic beyond (Raffel et al. 2020, section 2.1)."""
+    each_way = buckets if causal else buckets // 2
+    exact = each_way // 2
+    # A table made in float64, since devices round a logarithm differently at the edge of a bucket.
+    near = np.arange(max_distance + 1)
+    share = np.log(np.maximum(near, exact) / exact) / math.log(max_distance / exact)
+    far = np.minimum(exact + (share * (each_way - exact) + 1e-9).astype(int), each_way - 1)
+    table = jnp.asarray(np.where(near < exact, near, far))
+    if causal:
+        return table[jnp.clip(-distance, 0, max_distance)]
+    return table[jnp.minimum(abs(distance), max_distance)] + each_way * (distance > 0)
+
+
+class PositionScheme(NamedTuple):
+    """The places at which a scheme acts. It leaves the others at None.
+
+    Attributes:
+      table_shape: (config) -> the shape of the scheme's learned table. Each stack has its own.
+      embed: (positions [batch length], table, config) -> [batch length d_model], added to the embeddings.
+      turn: (x [batch heads length d_k], positions, config) -> x, for the queries and keys of self-attention.
+      bias: (distances [batch 1 q k], causal, table, config) -> [batch heads q k], added to its scores.
+    """
+
+    table_shape: Callable[[ModelConfig], tuple[int, int]] | None = None
+    embed: Callable[[Array, Array, ModelConfig], Array] | None = None
+    turn: Callable[[Array, Array, ModelConfig], Array] | None = None
+    bias: Callable[[Array, bool, Array, ModelConfig], Array] | None = None
+
+
+def _sinusoidal(positions: Array, table: Array, config: ModelConfig) -> Array:
+    return sinusoids(positions, config.d_model, config.position_base, config.sinusoid_layout)
+
+
+def _learned(positions: Array, table: Array, config: ModelConfig) -> Array:
+    return jnp.take(table, positions, axis=0)
+
+
+def _rotary(x: Array, positions: Array, config: ModelConfig) -> Array:
+    return rotate(x, positions, config.position_base, config.sinusoid_layout)
+
+
+def _alibi(distance: Array, causal: bool, table: Array, config: ModelConfig) -> Array:
+    return -alibi_slopes(config.num_heads)[:, None, None] * abs(distance)
+
+
+def _relative(distance: Array, causal: bool, table: Array, config: ModelConfig) -> Array:
+    buckets = relative_buckets(distance[:, 0], causal, config.relative_buckets, config.relative_max_distance)
+    return jnp.moveaxis(jnp.take(table, buckets, axis=0), -1, 1)
+
+
+POSITION_SCHEMES = {
+    "sinusoidal": PositionScheme(embed=_sinusoidal),
+    "learned": PositionScheme(embed=_learned, table_shape=lambda config: (config.max_positions, config.d_model)),
+    "rotary": PositionScheme(turn=_rotary),
+    "alibi": PositionScheme(bias=_alibi),
+    "relative": PositionScheme(bias=_relative, table_shape=lambda config: (config.relative_buckets, config.num_heads)),
+    "none": PositionScheme(),
+}
