@@ -1,0 +1,1 @@
+"""Flags in, results out: one short file a command."""

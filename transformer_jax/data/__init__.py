@@ -1,0 +1,1 @@
+"""Text files -> tokenizer -> memory-mapped tokens -> packed batches. NumPy only: no device code."""

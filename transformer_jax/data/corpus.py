@@ -1,0 +1,111 @@
+"""From a config to the files of its train, dev and test splits."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from transformer_jax.config import Config
+from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.data.demo import demo_pairs
+from transformer_jax.data.downloads import fetch
+from transformer_jax.data.lines import STANDARD_INPUT, read_bytes, read_text
+from transformer_jax.data.reading import Reader, expand
+from transformer_jax.data.tables import table_format
+from transformer_jax.errors import UserError
+from transformer_jax.files import is_remote, sha256, to_path, whole_file, write_whole
+
+SPLITS = ("train", "dev", "test")
+
+
+class Split(NamedTuple):
+    """Files by side. A translation split has `source`, and `target` unless it is a table; a text split has `text`."""
+
+    source: list[str]
+    target: list[str]
+    text: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    splits: dict[str, Split]
+    reader: Reader
+    unit: str  # What a document is.
+
+    def pairs(self, split: str) -> Iterator[tuple[str, str]]:
+        return self.reader.pairs(self.splits[split].source, self.splits[split].target)
+
+    def documents(self, split: str) -> Iterator[Iterator[str]]:
+        return self.reader.documents(self.splits[split].text, self.unit)
+
+    def fingerprints(self, splits: tuple[str, ...] = ("train", "dev")) -> dict[str, str]:
+        """A hash of the content behind each file field. Paths play no part, so a corpus may move."""
+        return {
+            f"data.{split}_{side}": hashlib.sha256("".join(sha256(to_path(n)) for n in names).encode()).hexdigest()
+            for split in splits
+            if split in self.splits
+            for side, names in self.splits[split]._asdict().items()
+            if names
+        }
+
+
+def _named(corpus: str, directory: str, scratch: str) -> dict[str, list[str]]:
+    sides = [f"{split}_{side}" for split in SPLITS for side in ("source", "target")]
+    if corpus == "demo":
+        texts = {
+            f"{split}_{side}": "".join(f"{line}\n" for line in lines)
+            for split in SPLITS
+            for side, lines in zip(("source", "target"), zip(*demo_pairs(split), strict=True), strict=True)
+        }
+    elif corpus == "shakespeare":
+        text = "".join(read_text(fetch(corpus, directory)[0]))
+        cut = len(text) * 9 // 10  # By convention, the last tenth is the dev set.
+        texts = {"train_text": text[:cut], "dev_text": text[cut:]}
+    else:
+        return {field: [name] for field, name in zip(sides, fetch(corpus, directory), strict=True)}
+    for field, text in texts.items():
+        write_whole(f"{scratch}/{field}", text)
+    return {field: [f"{scratch}/{field}"] for field in texts}
+
+
+def _rereadable(name: str, copy: str) -> str:
+    """A pipe can be read once, and training reads its corpus several times."""
+    if name != STANDARD_INPUT and (is_remote(name) or os.path.isfile(to_path(name))):
+        return name
+    with whole_file(copy) as stream:
+        stream.writelines(read_bytes(name))
+    return copy
+
+
+def find_corpus(config: Config, scratch: str) -> Corpus:
+    """Finds, downloads or generates the files. Any that it makes go in the folder `scratch`."""
+    data = config.data
+    named = {field: expand(spec) for field in FILE_FIELDS if (spec := getattr(data, field))}
+    files = {
+        field: [_rereadable(name, f"{scratch}/{field}.{number}") for number, name in enumerate(names)]
+        for field, names in named.items()
+    }
+    if data.corpus != "files":
+        replaced = {field.partition("_")[0] for field in files}
+        own = _named(data.corpus, data.dir, scratch)
+        files |= {field: names for field, names in own.items() if field.partition("_")[0] not in replaced}
+
+    translates = config.model.has_encoder
+    wanted = "--data.train_source and --data.train_target" if translates else "--data.train_text"
+    for field in files:
+        if field.endswith("_text") == translates:
+            given = f"data.{field}" if field in named else f"data.corpus={data.corpus}"
+            raise UserError(
+                f"{given} does not suit a model with model.encoder_layers={config.model.encoder_layers}.",
+                f"Use {wanted}, or another preset: a language model has no encoder layers, and a translator has some.",
+            )
+    splits = {split: Split(*(files.get(f"{split}_{side}", []) for side in Split._fields)) for split in SPLITS}
+    if not any(splits["train"]):
+        raise UserError("There is nothing to train on.", f"Give {wanted}, or try --preset=demo.")
+    for name, split in splits.items():
+        if split.target and not split.source:
+            raise UserError(f"data.{name}_target has no source side.", f"Give --data.{name}_source too.")
+        if not split.target and not all(map(table_format, split.source)):
+            raise UserError(f"data.{name}_source has no target side.", f"Give --data.{name}_target too, or a table.")
+    return Corpus({name: split for name, split in splits.items() if any(split)}, Reader.from_config(data), data.documents)

@@ -1,0 +1,46 @@
+"""Finds or makes the tokenizer and the token cache of a corpus. Both are stored under a hash of what they come from."""
+
+import itertools
+import logging
+
+from etils import epath
+
+from transformer_jax.config import Config
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.token_cache import cache_key, is_whole, write_cache
+from transformer_jax.data.tokenizer_training import as_tokenizer, train_tokenizer
+from transformer_jax.data.tokenizers import Tokenizer
+from transformer_jax.files import write_whole
+
+logger = logging.getLogger(__name__)
+
+
+def _reading(config: Config) -> list[object]:
+    data = config.data
+    return [config.model.has_encoder, data.encoding, data.source_column, data.target_column, data.documents]
+
+
+def ensure_tokenizer(cache: epath.Path, config: Config, corpus: Corpus, fingerprints: dict[str, str]) -> Tokenizer:
+    training = {field: digest for field, digest in fingerprints.items() if field.startswith("data.train")}
+    path = cache / f"{cache_key(training, _reading(config), config.data.tokenizer, config.data.vocab_size)}.model"
+    if path.exists():
+        return as_tokenizer(path.read_bytes())
+    translates = config.model.has_encoder
+    if translates and "dev" in corpus.splits:
+        sum(1 for _ in corpus.pairs("dev"))  # A mistake in the small files should not wait for the large ones.
+    texts = itertools.chain.from_iterable(corpus.pairs("train") if translates else corpus.documents("train"))
+    tokenizer = train_tokenizer(texts, config.data, lossless=not translates)
+    write_whole(path, tokenizer.files["tokenizer.model"])
+    return tokenizer
+
+
+def ensure_tokens(
+    cache: epath.Path, config: Config, corpus: Corpus, fingerprints: dict[str, str], tokenizer: Tokenizer
+) -> epath.Path:
+    """The folder to give to `open_cache`."""
+    pairs = [config.data.max_length, config.decode.prefix] if config.model.has_encoder else None
+    folder = cache / cache_key(fingerprints, _reading(config), tokenizer.fingerprint(), tokenizer.end_id, pairs)
+    if not is_whole(folder):
+        logger.info("Tokenizing the corpus.")
+        write_cache(folder, corpus, tokenizer, config)
+    return folder

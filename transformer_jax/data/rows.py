@@ -1,0 +1,141 @@
+"""The rows of an epoch: which examples each holds, and their arrays.
+
+An epoch is cut into windows, each seeded on its own, so any window can be planned without those before it.
+"""
+
+import abc
+import dataclasses
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from transformer_jax.data.packing import pack
+from transformer_jax.data.token_cache import Ragged, TokenizedSplit
+from transformer_jax.model.inputs import Sequences
+
+WINDOW = 1 << 15
+
+# The plan of one row: its pairs' indices, or the span of its text. An empty plan is a row of padding.
+Plan = list[int]
+
+
+class Batch(NamedTuple):
+    """`target` holds the decoder's inputs, which are `labels` shifted right. `rows` numbers them in the global batch."""
+
+    source: Sequences | None
+    target: Sequences
+    labels: Any
+    rows: Any
+
+
+def _window_of(count: int, seed: int | None, epoch: int, window: int) -> np.ndarray:
+    """One window of a permutation of range(count), made without holding the permutation. No seed: in order."""
+    windows = -(-count // WINDOW)
+    places = np.arange(count * window // windows, count * (window + 1) // windows)
+    if seed is None:
+        return places
+    # i -> (stride * i + shift) mod count deals every window a hand from all over the corpus.
+    rng = np.random.default_rng([seed, epoch])
+    draws = (int(rng.integers(count // 4, count - count // 4 + 1)) for _ in itertools.count())
+    stride = next(draw for draw in draws if math.gcd(draw, count) == 1)
+    first = (stride * int(places[0]) + int(rng.integers(count))) % count
+    dealt = (first + stride * (places - places[0])) % count
+    return np.random.default_rng([seed, epoch, window, 1]).permutation(dealt)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows(abc.ABC):
+    """A split as rows of `length` tokens."""
+
+    target: Ragged
+    length: int
+    start_id: int
+
+    @property
+    @abc.abstractmethod
+    def windows(self) -> int:
+        """How many an epoch has."""
+
+    @abc.abstractmethod
+    def plan(self, seed: int | None, epoch: int, window: int) -> list[Plan]:
+        """The rows of one window. Without a seed nothing is shuffled."""
+
+    @abc.abstractmethod
+    def fill(self, plans: list[Plan]) -> tuple[Sequences | None, Sequences, np.ndarray]:
+        """The source, the decoder's inputs and the labels, each [len(plans), length]."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PairRows(Rows):
+    """Whole sentence pairs, several to a row."""
+
+    source: Ragged
+
+    @property
+    def windows(self) -> int:
+        return -(-self.target.count // WINDOW)
+
+    def plan(self, seed: int | None, epoch: int, window: int) -> list[Plan]:
+        examples = _window_of(self.target.count, seed, epoch, window)
+        rows, ids = pack(self.source.lengths(examples), self.target.lengths(examples), self.length), examples.tolist()
+        # The last rows to be packed hold the leftovers, so the rows are shuffled again.
+        order = range(len(rows)) if seed is None else np.random.default_rng([seed, epoch, window, 2]).permutation(len(rows))
+        return [[ids[index] for index in rows[row]] for row in order]
+
+    def fill(self, plans: list[Plan]) -> tuple[Sequences, Sequences, np.ndarray]:
+        target = self._lay_out(self.target, plans)
+        inputs = np.where(target.positions == 0, self.start_id, np.roll(target.tokens, 1, axis=1))
+        return self._lay_out(self.source, plans), target._replace(tokens=inputs), target.tokens
+
+    def _lay_out(self, side: Ragged, plans: list[Plan]) -> Sequences:
+        examples = np.fromiter(itertools.chain.from_iterable(plans), np.int64)
+        per_row, lengths = np.array([len(plan) for plan in plans]), side.lengths(examples)
+        row = np.repeat(np.arange(len(plans)), per_row)
+        first_in_row = (np.cumsum(per_row) - per_row)[row]
+        starts = np.cumsum(lengths) - lengths
+        positions = np.arange(lengths.sum()) - np.repeat(starts, lengths)
+        places = np.repeat(row * self.length + starts - starts[first_in_row], lengths) + positions
+        arrays = np.zeros((3, len(plans) * self.length), np.int32)
+        arrays[0, places] = side.tokens[np.repeat(side.offsets[examples], lengths) + positions]
+        arrays[1, places] = np.repeat(np.arange(len(examples)) - first_in_row + 1, lengths)
+        arrays[2, places] = positions
+        return Sequences(*arrays.reshape(3, len(plans), self.length))
+
+
+@dataclasses.dataclass(frozen=True)
+class TextRows(Rows):
+    """Documents end to end, cut every `length` tokens. The cuts move from epoch to epoch."""
+
+    @property
+    def _count(self) -> int:
+        return -(-len(self.target.tokens) // self.length) + 1  # One more, for the cuts to move into.
+
+    @property
+    def windows(self) -> int:
+        return -(-self._count // WINDOW)
+
+    def plan(self, seed: int | None, epoch: int, window: int) -> list[Plan]:
+        shift = 0 if seed is None else np.random.default_rng([seed, epoch, 0, 3]).integers(self.length)
+        starts = _window_of(self._count, seed, epoch, window) * self.length - shift
+        spans = np.clip(np.stack([starts, starts + self.length], axis=1), 0, len(self.target.tokens))
+        return spans[spans[:, 0] < spans[:, 1]].tolist()
+
+    def fill(self, plans: list[Plan]) -> tuple[None, Sequences, np.ndarray]:
+        tokens, offsets = self.target
+        begin, end = np.array([plan or [0, 0] for plan in plans]).T[..., None]
+        real = begin + np.arange(self.length) < end
+        places = np.where(real, begin + np.arange(self.length), 0)
+        document = np.searchsorted(offsets, places, side="right") - 1
+        inputs = np.where(places == offsets[document], self.start_id, tokens[places - 1].astype(np.int32))
+        segments = document - document[:, :1] + 1
+        positions = places - np.maximum(offsets[document], begin)
+        *target, labels = ((array * real).astype(np.int32) for array in (inputs, segments, positions, tokens[places]))
+        return None, Sequences(*target), labels
+
+
+def rows_of(split: TokenizedSplit, length: int, start_id: int) -> Rows:
+    if split.source is None:
+        return TextRows(split.target, length, start_id)
+    return PairRows(split.target, length, start_id, split.source)

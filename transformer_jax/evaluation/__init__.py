@@ -1,0 +1,1 @@
+"""BLEU, chrF, perplexity and significance."""

@@ -1,0 +1,1 @@
+"""Devices, hosts, and the two ways to spread a step over them."""

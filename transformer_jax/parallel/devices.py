@@ -1,0 +1,72 @@
+"""Starts JAX: the other hosts, the CPU's devices and the compilation cache."""
+
+import contextlib
+import os
+
+import jax
+
+from transformer_jax.config import ParallelConfig
+from transformer_jax.errors import UserError
+from transformer_jax.files import cache_home
+
+# How long a host may be silent before the others give up on it. JAX's defaults stall a pod for minutes.
+_PATIENCE_SECONDS = 30
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_compilations() -> None:
+    """Keeps compiled programs on disk, unless JAX has been told where to or the place is read-only."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError):
+            folder = cache_home() / "compiled"
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _join_hosts(parallel: ParallelConfig) -> None:
+    # The training loop has its own vote on when to stop, which serves Ctrl-C too.
+    jax.config.update("jax_enable_preemption_service", False)
+    timeouts = {"heartbeat_timeout_seconds": _PATIENCE_SECONDS, "shutdown_timeout_seconds": _PATIENCE_SECONDS}
+    if parallel.detect_cluster:
+        try:
+            jax.distributed.initialize(**timeouts)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise UserError(f"JAX found no pod or job to join: {error}", "Use --parallel.coordinator.") from None
+        return
+    host, _, port = parallel.coordinator.rpartition(":")
+    jax.distributed.initialize(
+        parallel.coordinator,
+        parallel.num_processes,
+        parallel.process_id,
+        coordinator_bind_address=parallel.coordinator if host in ("127.0.0.1", "localhost") else f"[::]:{port}",
+        cluster_detection_method="deactivate",  # Detection may call a cloud metadata service.
+        **timeouts,  # type: ignore[arg-type]
+    )
+
+
+def start(parallel: ParallelConfig) -> list[jax.Device]:
+    """The devices of all hosts. The CPU can be split only before JAX has computed anything."""
+    already_split = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if parallel.cpu_devices or not already_split:
+        # One device a core beats XLA's own threads, which share out only the large operations.
+        group = parallel.fsdp * parallel.tensor
+        with contextlib.suppress(RuntimeError):
+            automatic = max(1, min(usable_cores(), 8) // group) * group
+            jax.config.update("jax_num_cpu_devices", parallel.cpu_devices or automatic)
+    if (parallel.detect_cluster or parallel.num_processes > 1) and not jax.distributed.is_initialized():
+        _join_hosts(parallel)
+
+    devices = jax.devices()
+    if jax.default_backend() != "cpu" or not parallel.cpu_devices or jax.process_count() > 1:
+        return devices
+    if len(devices) < parallel.cpu_devices:
+        raise UserError(
+            f"parallel.cpu_devices={parallel.cpu_devices}, but JAX has started with {len(devices)}.",
+            f"Set JAX_NUM_CPU_DEVICES={parallel.cpu_devices} in the environment, or train before any other use of JAX.",
+        )
+    return devices[: parallel.cpu_devices]

@@ -1,0 +1,54 @@
+"""Agreement among processes. Every host must make the same calls in the same order. One host pays nothing."""
+
+import concurrent.futures
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from transformer_jax.errors import UserError
+
+T = TypeVar("T")
+
+
+def is_leader() -> bool:
+    """Whether this is the process that prepares the data and writes the logs."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's value, which must be something that JSON can hold."""
+    if jax.process_count() == 1:
+        return [value]
+    encoded = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(encoded))).max())
+    padded = np.frombuffer(encoded.ljust(1 << max(8, longest.bit_length())), np.uint8)  # Few shapes, few compilations.
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    """Runs `work` on the leader alone. All hosts get its result, or its UserError."""
+    if jax.process_count() == 1:
+        return work()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work if is_leader() else lambda: None)
+        # Asking again and again keeps long work from running into a collective's timeout.
+        while not gather(bool(concurrent.futures.wait([future], timeout=1).done))[0]:
+            pass
+    error = future.exception()
+    if error is not None and not isinstance(error, UserError):
+        raise error
+    result, mistake = gather([None, [error.cause, error.remedy]] if error else [future.result(), None])[0]
+    if mistake:
+        raise UserError(*mistake)
+    return result
+
+
+def share_out(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> list[T]:
+    """`work(items)`, with each host doing its share."""
+    hosts = jax.process_count()
+    shares = gather(work(list(items[jax.process_index() :: hosts])))
+    return [shares[index % hosts][index // hosts] for index in range(len(items))]

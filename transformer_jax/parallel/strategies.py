@@ -1,0 +1,180 @@
+"""Two ways to spread one pure step over devices.
+
+A step is `step(state, batch, total) -> (state, results)`. Its batch is [micro-batches, rows, ...], and `total` sums a
+value over the devices that hold other rows. Under pmap the step sees one device's rows. On a mesh it sees all of them,
+the compiler adds the communication, and `total` has nothing to do.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from transformer_jax.config import Config
+from transformer_jax.errors import UserError
+
+Step = Callable[[Any, Any, Callable[[Any], Any]], tuple[Any, Any]]
+
+# How a mesh cuts each matrix [in, out] or table [vocab, d_model] (Shoeybi et al. 2019, and FSDP on the other axis).
+_MATRIX_AXES = {
+    **dict.fromkeys(["query/kernel", "key/kernel", "value/kernel", "up/kernel", "gate/kernel"], ("fsdp", "tensor")),
+    **dict.fromkeys(["output/kernel", "down/kernel", "tokens", "logits"], ("tensor", "fsdp")),
+    "positions": (None, "fsdp"),
+}
+
+
+class Strategy(abc.ABC):
+    """Where the state and the batches lie, and how a step is compiled."""
+
+    mesh: Mesh
+    batch_axes: tuple[str, ...]
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts a batch is cut."""
+        return int(np.prod([self.mesh.shape[axis] for axis in self.batch_axes]))
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(self.batch_axes))
+
+    @functools.cached_property
+    def local_shards(self) -> list[int]:
+        """The parts that this host's devices need."""
+        places = self.batch_sharding.addressable_devices_indices_map((self.shards,)).values()
+        return sorted({place[0].start or 0 for place in places if place})
+
+    def placed(self, shapes: Any) -> Any:
+        """The shapes of a state, each with its sharding."""
+
+        def one(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+            spec = self._spec(jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec))
+
+        return jax.tree.map_with_path(one, shapes)
+
+    def shardings(self, shapes: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.placed(shapes))
+
+    def _spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
+        return PartitionSpec()
+
+    @abc.abstractmethod
+    def put(self, batch: Any) -> Any:
+        """Sends this host's part of a batch, [local shards, micro-batches, rows, ...], to its devices."""
+
+    @abc.abstractmethod
+    def compile(self, step: Step, donate: bool = False) -> Any:
+        """A compiled `(state, batch) -> (state, results)`. With `donate` the new state takes the old one's memory."""
+
+    def to_global(self, state: Any) -> Any:
+        """A step's state as arrays that span all hosts, which is what a checkpoint needs."""
+        return state
+
+
+class Pmap(Strategy):
+    """Data parallelism: every device holds the whole model."""
+
+    batch_axes = ("data",)
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        by_host = sorted(devices, key=lambda device: device.process_index)
+        self.mesh = Mesh(np.array(by_host), self.batch_axes, axis_types=(AxisType.Auto,))
+
+    def put(self, batch: Any) -> Any:
+        return jax.device_put(batch, NamedSharding(self.mesh.local_mesh, PartitionSpec("data")))
+
+    def compile(self, step: Step, donate: bool = False) -> Any:
+        return jax.pmap(
+            lambda state, batch: step(state, batch, lambda value: jax.lax.psum(value, "data")),
+            axis_name="data",
+            in_axes=(None, 0),
+            out_axes=None,
+            devices=list(self.mesh.devices),
+            donate_argnums=(0,) if donate else (),
+        )
+
+    def to_global(self, state: Any) -> Any:
+        def one(array: jax.Array) -> jax.Array:
+            copies = [shard.data for shard in array.addressable_shards]
+            return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(self.mesh, PartitionSpec()), copies)
+
+        return jax.tree.map(one, state)
+
+
+class Sharded(Strategy):
+    """A mesh with the axes data, fsdp and tensor."""
+
+    batch_axes = ("data", "fsdp")
+
+    def __init__(self, devices: Sequence[Any], fsdp: int, tensor: int) -> None:
+        shape, names = (len(devices) // (fsdp * tensor), fsdp, tensor), ("data", "fsdp", "tensor")
+        if devices[0].platform == "tpu":  # Lays the axes along the slice's links.
+            grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        else:
+            grid = np.array(devices).reshape(shape)
+        self.mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * 3)
+
+    def _spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
+        axes = next((axes for ending, axes in _MATRIX_AXES.items() if name.endswith(ending)), None)
+        if axes is None:
+            return PartitionSpec()
+        # An axis that does not divide, such as a vocabulary of 50,257, stays whole.
+        cuts = [axis if axis and size % self.mesh.shape[axis] == 0 else None for axis, size in zip(axes, shape[-2:], strict=True)]
+        return PartitionSpec(*[None] * (len(shape) - 2), *cuts)
+
+    def put(self, batch: Any) -> Any:
+        def one(array: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(
+                (self.shards, *array.shape[1:]),
+                self.batch_sharding,
+                lambda index: array[None, self.local_shards.index(index[0].start or 0)],  # type: ignore[index]
+            )
+
+        return jax.tree.map(one, batch)
+
+    def compile(self, step: Step, donate: bool = False) -> Any:
+        def on_mesh(state: Any, batch: Any) -> tuple[Any, Any]:
+            merged = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:]), batch)
+            # Between layers the tensor axis splits the length, so that what remat keeps is sharded too.
+            rules = [("batch", self.batch_axes), ("length", "tensor"), ("stream", None)]
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
+                state, results = step(state, merged, lambda value: value)
+            replicated = NamedSharding(self.mesh, PartitionSpec())
+            return jax.lax.with_sharding_constraint((state, results), (self.shardings(state), replicated))
+
+        return jax.jit(on_mesh, donate_argnums=(0,) if donate else ())
+
+
+def check_mesh(config: Config, devices: int) -> None:
+    model, parallel = config.model, config.parallel
+    if devices % (parallel.fsdp * parallel.tensor):
+        raise UserError(
+            f"parallel.fsdp={parallel.fsdp} times parallel.tensor={parallel.tensor} does not divide {devices} devices.",
+            "Choose sizes whose product does. The devices that are left form the data axis.",
+        )
+    needs = {"fsdp": {"d_model": model.d_model}, "tensor": {"num_heads": model.kv_heads, "d_ff": model.d_ff}}
+    for axis, sizes in needs.items():
+        for field, size in sizes.items():
+            if size % getattr(parallel, axis):
+                raise UserError(
+                    f"parallel.{axis}={getattr(parallel, axis)} does not divide model.{field} ({size}).",
+                    "Choose a divisor, or the weights would stay whole.",
+                )
+
+
+def choose_strategy(config: Config, devices: Sequence[Any]) -> Strategy:
+    if config.parallel.strategy == "pmap":
+        return Pmap(devices)
+    check_mesh(config, len(devices))
+    return Sharded(devices, config.parallel.fsdp, config.parallel.tensor)

@@ -1,0 +1,1 @@
+"""Run folders, checkpoints, exports and Hugging Face folders."""

@@ -1,0 +1,1 @@
+"""Ablation studies: their variants, their runner and their reports."""
