@@ -55,6 +55,7 @@ _SHAKESPEARE: Preset = {
         "schedule": "linear", "warmup_steps": 50, "label_smoothing": 0.0,
         "log_every": 25, "eval_every": 300, "checkpoint_every": 300,
     },
+    "decode": {"start_prompts": False},  # The corpus is one document, so its start is all but unseen.
 }
 
 # The architecture of Radford et al. 2019, with the recipe that Brown et al. 2020 give for that size.

@@ -86,6 +86,7 @@ class DecodeConfig(Group):
     )
     extra_length: int = setting(50, "Most tokens by which an output may exceed its input.", high=4096, may_change=True)
     prefix: str = setting("", "Put before each source sentence, in training too, as T5 needs.")
+    start_prompts: bool = setting(True, "Put the start token before a language model's prompt.", may_change=True)
     bleu_tokenizer: Literal["13a", "none", "intl", "char", "zh"] = setting(
         "13a", "sacreBLEU's tokenizer. none: for text that is tokenized already.", may_change=True
     )

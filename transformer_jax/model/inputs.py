@@ -60,7 +60,7 @@ class Gates(NamedTuple):
     """Which parts of a stack work: 1 keeps a head or a layer, and 0 removes it."""
 
     self_heads: Float[Array, "layers heads"]
-    cross_heads: Float[Array, "layers heads"]
+    cross_heads: Float[Array, "layers heads"] | None
     layers: Float[Array, " layers"]
 
 

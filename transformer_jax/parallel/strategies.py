@@ -81,6 +81,10 @@ class Strategy(abc.ABC):
         """A step's state as arrays that span all hosts, which is what a checkpoint needs."""
         return state
 
+    def from_global(self, state: Any) -> Any:
+        """The inverse of `to_global`."""
+        return state
+
 
 class Pmap(Strategy):
     """Data parallelism: every device holds the whole model."""
@@ -105,11 +109,20 @@ class Pmap(Strategy):
         )
 
     def to_global(self, state: Any) -> Any:
-        def one(array: jax.Array) -> jax.Array:
-            copies = [shard.data for shard in array.addressable_shards]
-            return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(self.mesh, PartitionSpec()), copies)
+        return _copies_on(self.mesh, state)
 
-        return jax.tree.map(one, state)
+    def from_global(self, state: Any) -> Any:
+        return _copies_on(self.mesh.local_mesh, state)
+
+
+def _copies_on(mesh: Mesh, state: Any) -> Any:
+    """The same buffers, as arrays that are replicated over `mesh`."""
+
+    def one(array: jax.Array) -> jax.Array:
+        copies = [shard.data for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, PartitionSpec()), copies)
+
+    return jax.tree.map(one, state)
 
 
 class Sharded(Strategy):

@@ -1,0 +1,107 @@
+"""The Python interface: `load` a model, or `train` one."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from transformer_jax.config import Config, DecodeConfig, ParallelConfig
+from transformer_jax.decoding.generation import generate
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.decoding.sampling import Sampling
+from transformer_jax.decoding.translation import Translator
+from transformer_jax.evaluation.likelihood import score_lines
+from transformer_jax.files import PathLike, to_path
+from transformer_jax.parallel import devices
+from transformer_jax.storage.loading import load_bundle
+
+if TYPE_CHECKING:
+    from transformer_jax.inspection.tracing import Trace
+
+
+def _listed(texts: str | Sequence[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def _like(texts: str | Sequence[str], results: list[Any]) -> Any:
+    return results[0] if isinstance(texts, str) else results
+
+
+class Model:
+    """Weights with their tokenizer and config. A method given one text returns one result, and given a list, a list.
+
+    An option left at None takes the model's own value, from `config.decode`.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @property
+    def config(self) -> Config:
+        return self._runtime.config
+
+    def _options(self, **given: Any) -> DecodeConfig:
+        return dataclasses.replace(self.config.decode, **{name: x for name, x in given.items() if x is not None})
+
+    def translate(
+        self,
+        sentences: str | Sequence[str],
+        *,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
+        prefix: str | None = None,
+        batch_size: int = 0,
+        n_best: int | None = None,
+    ) -> Any:
+        """The translation of each sentence. With `n_best`, a list of that many (text, score) for each, best first."""
+        options = self._options(beam_size=beam_size, length_penalty=length_penalty, prefix=prefix)
+        found = Translator(self._runtime, options, batch_size, 1 if n_best is None else n_best)(_listed(sentences))
+        return _like(sentences, found if n_best else [best.text for best, *_ in found])
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        *,
+        max_new_tokens: int = 100,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        batch_size: int = 16,
+        stream: Callable[[str], object] | None = None,
+    ) -> Any:
+        """The continuation of each prompt. Temperature 0 is greedy. `stream` gets a single prompt's as it comes."""
+        how = Sampling(temperature, top_k, top_p)
+        return _like(prompts, generate(self._runtime, _listed(prompts), max_new_tokens, how, seed, batch_size, stream))
+
+    def score(
+        self,
+        target: str | Sequence[str],
+        source: str | Sequence[str] | None = None,
+        *,
+        prefix: str | None = None,
+        per_token: bool = False,
+    ) -> Any:
+        """The natural-log probability of each target, or a list of those of its tokens."""
+        sources = None if source is None else _listed(source)
+        scores = score_lines(self._runtime, _listed(target), sources, self._options(prefix=prefix).prefix)
+        return _like(target, scores if per_token else [math.fsum(tokens) for tokens in scores])
+
+    def trace(self, text: str, target: str | None = None, *, prefix: str | None = None) -> "Trace":
+        """The named arrays of one forward pass. A translation model's target is its own translation by default."""
+        from transformer_jax.inspection.tracing import trace
+
+        return trace(self._runtime, text, target, self._options(prefix=prefix))
+
+
+def load(model: PathLike, *, step: int | None = None) -> Model:
+    """Opens a run folder, an export, a Hugging Face folder or a hub name. `step` picks one checkpoint of a run."""
+    devices.start(ParallelConfig())
+    return Model(Runtime(load_bundle(model, step)))
+
+
+def train(config: Config, workdir: PathLike) -> None:
+    """Trains in `workdir`, or resumes the run that is there. `load(workdir)` then gives the model."""
+    from transformer_jax.training.job import run_training  # Optax and Orbax are slow to import.
+
+    run_training(config, to_path(workdir))

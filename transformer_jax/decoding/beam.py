@@ -1,0 +1,128 @@
+"""Beam search over a step function. It knows no model.
+
+The beams of a sentence share one row of the model's cache: step t writes beam b at slot t · beams + b, and a mask of
+ancestors says which slots each beam sees. So choosing among beams reorders that small mask, and never the cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+# (cache, tokens [batch beams], step, visible [batch beams slots]) -> (logits [batch beams vocab], cache)
+StepFunction = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
+
+
+class Rules(NamedTuple):
+    """Length penalty and number of results wanted are data, so changing them compiles nothing."""
+
+    end_id: Int[Array, ""] | int
+    banned_ids: Any
+    alpha: Float[Array, ""] | float
+    n_best: Int[Array, ""] | int
+
+
+class Beams(NamedTuple):
+    """The state of a search. Tokens begin with the start token."""
+
+    step: Int[Array, ""]
+    limits: Int[Array, " batch"]  # Most tokens before the end token.
+    done: Bool[Array, " batch"]
+    tokens: Int[Array, "batch beams steps+1"]
+    log_probabilities: Float[Array, "batch beams"]
+    ancestors: Int[Array, "batch beams steps+1"]  # In which beam each token was fed to the model.
+    finished_tokens: Int[Array, "batch beams steps+1"]
+    finished_scores: Float[Array, "batch beams"]  # Best first.
+
+
+def length_penalty(length: Array, alpha: Array | float) -> Array:
+    """((5 + length) / 6)^α (Wu et al. 2016, eq. 14). The length counts the end token."""
+    return ((5 + length) / 6) ** alpha
+
+
+def begin(limits: Int[Array, " batch"], beams: int, steps: int, start_id: Array | int) -> Beams:
+    """A search with room for `steps` tokens. A row whose limit is negative is padding."""
+    shape = len(limits), beams, steps + 1
+    tokens, nothing = jnp.full(shape, start_id, jnp.int32), jnp.full(shape[:2], -jnp.inf, jnp.float32)
+    ancestors = jnp.broadcast_to(jnp.arange(beams)[:, None], shape)
+    return Beams(jnp.int32(0), limits, limits < 0, tokens, nothing.at[:, 0].set(0), ancestors, tokens, nothing)
+
+
+def _take(x: Array, beams: Int[Array, "batch k"]) -> Array:
+    return jax.vmap(lambda row, chosen: row[chosen])(x, beams)
+
+
+def top_candidates(
+    logits: Float[Array, "batch beams vocab"], offsets: Float[Array, "batch beams"], k: int
+) -> tuple[Float[Array, "batch k"], Int[Array, "batch k"], Int[Array, "batch k"]]:
+    """The k largest of logits + offsets, with their beams and tokens.
+
+    They lie in the k blocks with the largest maxima, so only those are sorted.
+    """
+    batch, beams, vocab = logits.shape
+    width = next((size for size in range(128, 31, -1) if vocab % size == 0), 128)
+    padded = jnp.pad(logits, [(0, 0), (0, 0), (0, -vocab % width)], constant_values=-jnp.inf)
+    per_beam = padded.shape[-1] // width
+    blocks, offsets = padded.reshape(batch, -1, width), jnp.repeat(offsets, per_beam, axis=1)
+    _, chosen = jax.lax.top_k(blocks.max(-1) + offsets, min(k, beams * per_beam))
+    scores, places = jax.lax.top_k((_take(blocks, chosen) + _take(offsets, chosen)[..., None]).reshape(batch, -1), k)
+    block = _take(chosen, places // width)
+    return scores, block // per_beam, jnp.minimum(block % per_beam * width + places % width, vocab - 1)
+
+
+def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rules) -> Beams:
+    """Extends every beam by a token. A hypothesis finishes when the end token is among the best `beams` candidates."""
+    beams, length = logits.shape[1], state.step + 1
+    offsets = state.log_probabilities - jax.nn.logsumexp(logits, axis=-1)
+    ending_now = logits[..., rules.end_id] + offsets
+    # Each beam can end in only one way, so among twice as many candidates enough go on.
+    scores, parents, tokens = top_candidates(logits.at[..., rules.banned_ids].set(-jnp.inf), offsets, 2 * beams)
+    ends, at_limit = tokens == rules.end_id, (length > state.limits)[:, None]
+
+    ended = jnp.where(at_limit, ending_now, jnp.where(ends, scores, -jnp.inf)[:, :beams])
+    ended = jnp.where(state.done[:, None], -jnp.inf, ended) / length_penalty(length, rules.alpha)
+    ended_tokens = _take(state.tokens, jnp.where(at_limit, jnp.arange(beams), parents[:, :beams]))
+    finished_scores, kept = jax.lax.top_k(jnp.concatenate([state.finished_scores, ended], axis=1), beams)
+    pool = jnp.concatenate([state.finished_tokens, ended_tokens.at[..., length].set(rules.end_id)], axis=1)
+
+    alive, going = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
+    parents = _take(parents, going)
+    # A log-probability can only fall, so no live beam will score above this.
+    hope = alive[:, 0] / length_penalty(state.limits + 1, rules.alpha)
+    settled = (finished_scores[:, rules.n_best - 1] >= hope) | (finished_scores[:, -1] > -jnp.inf)
+    return state._replace(
+        step=length,
+        done=state.done | settled | at_limit[:, 0],
+        tokens=_take(state.tokens, parents).at[..., length].set(_take(tokens, going)),
+        log_probabilities=alive,
+        ancestors=_take(state.ancestors, parents).at[..., length].set(jnp.arange(beams)),
+        finished_tokens=_take(pool, kept),
+        finished_scores=finished_scores,
+    )
+
+
+def search(step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: int = 0) -> tuple[Beams, Any]:
+    """Goes on until at most `leave` sentences are open, or the state has no more room."""
+    batch, beams, room = state.tokens.shape
+
+    def is_open(carry: tuple[Beams, Any]) -> Array:
+        return (jnp.sum(~carry[0].done) > leave) & (carry[0].step < room - 1)
+
+    def one_step(carry: tuple[Beams, Any]) -> tuple[Beams, Any]:
+        state, cache = carry
+        visible = (state.ancestors[..., :-1, None] == jnp.arange(beams)).reshape(batch, beams, -1)
+        logits, cache = step(cache, state.tokens[..., state.step], state.step, visible)
+        return advance(state, logits, rules), cache
+
+    return jax.lax.while_loop(is_open, one_step, (state, cache))
+
+
+def narrow(state: Beams, rows: Int[Array, " fewer"], steps: int) -> Beams:
+    """Some rows of a search, with room for `steps` tokens."""
+
+    def one(x: Array) -> Array:
+        return jnp.pad(x[rows], [(0, 0), (0, 0), (0, steps + 1 - x.shape[2])]) if x.ndim == 3 else x[rows]
+
+    return Beams(state.step, *map(one, state[1:]))

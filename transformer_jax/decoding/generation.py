@@ -1,0 +1,124 @@
+"""A language model's continuations, a token at a time from a key/value cache."""
+
+import collections
+import functools
+import logging
+import zlib
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from transformer_jax.config.fields import require
+from transformer_jax.data.tokenizers import Ids
+from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length
+from transformer_jax.decoding.sampling import Sampling, sample
+from transformer_jax.model.inputs import Cache, Sequences
+from transformer_jax.model.transformer import Transformer, empty_cache
+
+logger = logging.getLogger(__name__)
+
+MAX_NEW_TOKENS = 1_000_000
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def _next(
+    model: Transformer, how: Sampling, banned: tuple[int, ...], weights: Weights, cache: Cache, new: Sequences, draws: Array
+) -> tuple[Array, Cache]:
+    """Reads new tokens into the cache, and picks the one after each row's last. `draws` [batch 4] seed that."""
+    bound = model.bind(weights.variables)
+    hidden, filled = bound.decode(new, cache=cache, ablation=weights.ablation)
+    logits = bound.logits(hidden[jnp.arange(len(hidden)), new.segments.sum(-1) - 1])
+    keys = jax.vmap(lambda words: functools.reduce(jax.random.fold_in, words, jax.random.key(0)))(draws)
+    allowed = logits.at[:, np.array(banned, int)].set(-jnp.inf)
+    return jax.vmap(functools.partial(sample, how=how))(allowed, keys), filled
+
+
+def window_start(length: int, context: int) -> int:
+    """Where the model starts to read a text. Past the context it moves half a context at a time, to reuse the cache.
+
+    >>> [window_start(length, context=8) for length in (8, 9, 12, 13)]
+    [0, 4, 4, 8]
+    """
+    half = context // 2
+    return max(0, -(-(length - context) // half) * half)
+
+
+def encode_prompt(runtime: Runtime, prompt: str) -> Ids:
+    (ids,) = runtime.tokenizer.encode([prompt])
+    return [runtime.start_id, *ids] if runtime.config.decode.start_prompts or not ids else ids
+
+
+def _continue(
+    runtime: Runtime, weights: Weights, rows: list[tuple[Ids, list[int]]], how: Sampling, most: int, show: Callable[[Ids], None]
+) -> list[Ids]:
+    context, end = runtime.config.data.max_length, runtime.tokenizer.end_id
+    texts, seeds = [list(prompt) for prompt, _ in rows], [seed for _, seed in rows]
+    going, starts, free_slots = [True] * len(rows), list[int](), 0
+    padding = bucket(len(rows), least=1) - len(rows)
+    for step in range(most):
+        now = [window_start(len(text), context) for text in texts]
+        if now != starts or not free_slots:
+            windows = [text[start:] for text, start in zip(texts, now, strict=True)]
+            new = Sequences.from_lists(windows + [[]] * padding, bucket(max(map(len, windows))))
+            starts, free_slots = now, bucket(min(most, context), least=64)
+            cache = empty_cache(runtime.model.config, len(new.tokens), new.tokens.shape[1] + free_slots)
+        else:
+            new = Sequences.from_lists([text[-1:] for text in texts] + [[]] * padding)
+            new.positions[: len(rows), 0] = [len(text) - 1 - start for text, start in zip(texts, now, strict=True)]
+            free_slots -= 1
+        draws = np.array([[*seed, step] for seed in seeds] + [[0] * 4] * padding, np.uint32)
+        tokens, cache = _next(runtime.model, how, runtime.tokenizer.banned_ids, weights, cache, new, draws)
+        for row, token in enumerate(tokens.tolist()[: len(rows)]):
+            going[row] &= token != end
+            texts[row] += [token] * going[row]
+        if not any(going):
+            break
+        show(texts[0])
+    return [text[len(prompt) :] for text, (prompt, _) in zip(texts, rows, strict=True)]
+
+
+def generate(
+    runtime: Runtime,
+    prompts: Sequence[str],
+    max_new_tokens: int,
+    how: Sampling,
+    seed: int = 0,
+    batch_size: int = 16,
+    stream: Callable[[str], object] | None = None,
+) -> list[str]:
+    """The continuation of each prompt. `stream` is given that of a single prompt in parts, as they come."""
+    runtime.require_encoder(False, "continue a prompt")
+    require(0 <= max_new_tokens <= MAX_NEW_TOKENS, f"max_new_tokens cannot be {max_new_tokens}.", "Give 0 to 1,000,000.")
+    require(0 <= seed < 2**32, f"seed cannot be {seed}.", "Give a number from 0 to 2^32 - 1.")
+    require(1 <= batch_size <= 4096, f"batch_size cannot be {batch_size}.", "Give a number from 1 to 4096.")
+    context, rows, seen = runtime.config.data.max_length, [], collections.Counter[str]()
+    for line, prompt in enumerate(prompts, 1):
+        # The draws follow from the prompt and not from its place, so its neighbours cannot change its continuation.
+        rows.append((encode_prompt(runtime, prompt), [seed, zlib.crc32(prompt.encode()), seen[prompt]]))
+        seen[prompt] += 1
+        if len(rows[-1][0]) > context:
+            logger.warning(f"The prompt on line {line} exceeds the context of {context} tokens. Its end is used.")
+
+    def text_after(prompt: Ids, new: Ids) -> str:
+        # Decoded with its prompt, since some tokenizers drop a space at the start.
+        before, whole = runtime.tokenizer.decode(prompt), runtime.tokenizer.decode(prompt + new)
+        return whole[len(before) :] if whole.startswith(before) else runtime.tokenizer.decode(new)
+
+    shown = 0
+
+    def show(text: Ids) -> None:
+        nonlocal shown
+        if stream and len(rows) == 1:
+            so_far = text_after(rows[0][0], text[len(rows[0][0]) :]).rstrip("\ufffd")  # Wait for a character's rest.
+            stream(so_far[shown:])
+            shown = max(shown, len(so_far))
+
+    work = functools.partial(_continue, runtime, how=how, most=max_new_tokens, show=show)
+    found = runtime.map(work, rows, by_length([len(prompt) for prompt, _ in rows], lambda _: batch_size))
+    continuations = [text_after(prompt, new) for (prompt, _), new in zip(rows, found, strict=True)]
+    if stream and len(rows) == 1:
+        stream(continuations[0][shown:])
+    return continuations

@@ -1,0 +1,100 @@
+"""A model made ready for use: its weights on this host's devices, and batches shared out among them."""
+
+import concurrent.futures
+import copy
+import dataclasses
+import queue
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from transformer_jax.decoding.gates import gates_without
+from transformer_jax.errors import UserError
+from transformer_jax.model.parameters import to_variables
+from transformer_jax.model.transformer import Ablation, Transformer
+from transformer_jax.parallel.hosts import share_out
+from transformer_jax.storage.description import Bundle, start_id
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Weights(NamedTuple):
+    """What a compiled function takes of a model. The gates are data, so no mask costs a compilation."""
+
+    variables: Any
+    ablation: Ablation
+
+
+def bucket(length: int, least: int = 16) -> int:
+    """The next power of two. Padding to it keeps the compilations few.
+
+    >>> [bucket(n) for n in (3, 16, 17)]
+    [16, 16, 32]
+    """
+    return max(least, 1 << (length - 1).bit_length())
+
+
+def by_length(lengths: Sequence[int], rows_for: Callable[[int], int]) -> list[list[int]]:
+    """Batches of indices, longest first. `rows_for` gives the size of a batch from its longest member."""
+    order, batches, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), [], 0
+    while start < len(order):
+        batches.append(order[start : start + rows_for(lengths[order[start]])])
+        start += len(batches[-1])
+    return batches
+
+
+class Runtime:
+    """The same modules as in training, with the layers unrolled and plain attention."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, self.config, self.tokenizer = bundle, bundle.config, bundle.tokenizer
+        self.start_id = start_id(self.config, self.tokenizer)
+        plain = dataclasses.replace(self.config.model, scan_layers=False, remat=False, attention_kernel="xla")
+        self.model = Transformer(plain)
+        self._ablation = gates_without(plain, (), ())
+        self._placed: dict[jax.Device, Any] = {}
+
+    def without(self, heads: Iterable[str] = (), layers: Iterable[str] = ()) -> "Runtime":
+        """A view of the same weights with some heads masked or layers skipped."""
+        view = copy.copy(self)
+        view._ablation = gates_without(self.config.model, heads, layers)
+        return view
+
+    def weights(self, device: jax.Device | None = None) -> Weights:
+        device = device or jax.local_devices()[0]
+        if device not in self._placed:
+            on_host = jax.tree.map(np.asarray, self.bundle.parameters)
+            self._placed[device] = jax.device_put(to_variables(on_host, self.model.config), device)
+        return Weights(self._placed[device], jax.device_put(self._ablation, device))
+
+    def require_encoder(self, wanted: bool, job: str) -> None:
+        if self.config.model.has_encoder != wanted:
+            kind, remedy = ("a language", "generate") if wanted else ("a translation", "translate")
+            raise UserError(f"This is {kind} model, which cannot {job}.", f"Use `{remedy}`, or another model.")
+
+    def map(self, work: Callable[[Weights, list[T]], list[R]], items: Sequence[T], batches: list[list[int]]) -> list[R]:
+        """A result for each item, in order. Each device of each host takes whole batches, and needs no other."""
+
+        def on_this_host(mine: list[list[int]]) -> list[list[R]]:
+            devices = jax.local_devices()[: max(1, len(mine) // 4)]  # Each device costs compilations of its own.
+            idle: queue.SimpleQueue[Weights] = queue.SimpleQueue()
+            for device in devices:
+                idle.put(self.weights(device))
+
+            def one(batch: list[int]) -> list[R]:
+                weights = idle.get()
+                try:
+                    return work(weights, [items[index] for index in batch])
+                finally:
+                    idle.put(weights)
+
+            with concurrent.futures.ThreadPoolExecutor(len(devices)) as pool:
+                return list(pool.map(one, mine))
+
+        results: dict[int, R] = {}
+        for batch, answers in zip(batches, share_out(on_this_host, batches), strict=True):
+            results.update(zip(batch, answers, strict=True))
+        return [results[index] for index in range(len(items))]

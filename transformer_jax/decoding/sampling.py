@@ -1,0 +1,41 @@
+"""From logits to a token: greedy, or sampled with a temperature, top-k and top-p."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from transformer_jax.config.fields import require
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy. `top_k` 0 and `top_p` 1 keep every token."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, f"temperature cannot be {self.temperature}.", "Give 0 or more.")
+        require(self.top_k >= 0, f"top_k cannot be {self.top_k}.", "Give 1 or more, or 0 to keep every token.")
+        require(0 < self.top_p <= 1, f"top_p cannot be {self.top_p}.", "Give a number above 0, and at most 1.")
+
+
+def truncate(logits: Float[Array, " vocab"], top_k: int, top_p: float) -> Float[Array, " vocab"]:
+    """Keeps the `top_k` likeliest, and of those the fewest whose probability reaches `top_p` (Holtzman et al. 2020)."""
+    if not top_k and top_p == 1:
+        return logits
+    best, tokens = jax.lax.top_k(logits, min(top_k or len(logits), len(logits)))
+    if top_p < 1:
+        probabilities = jax.nn.softmax(best)
+        best = jnp.where(jnp.cumsum(probabilities) - probabilities < top_p, best, -jnp.inf)
+    return jnp.full_like(logits, -jnp.inf).at[tokens].set(best)
+
+
+def sample(logits: Float[Array, " vocab"], key: PRNGKeyArray, how: Sampling) -> Int[Array, ""]:
+    if how.temperature < 1e-20:
+        return jnp.argmax(logits)
+    return jax.random.categorical(key, truncate((logits - logits.max()) / how.temperature, how.top_k, how.top_p))

@@ -1,0 +1,97 @@
+"""The log-probability that a model gives to each token of a text."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from transformer_jax.config.fields import require
+from transformer_jax.data.reading import normalise
+from transformer_jax.data.tokenizers import Ids
+from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length
+from transformer_jax.decoding.translation import encode_sources, ended
+from transformer_jax.model.inputs import Sequences
+from transformer_jax.model.transformer import Transformer
+from transformer_jax.ops.losses import token_log_probabilities
+
+_BATCH_TOKENS = 1024
+
+
+class _Example(NamedTuple):
+    source: Ids
+    target: Ids  # The decoder's first input, and then the labels.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score(model: Transformer, weights: Weights, source: Sequences | None, target: Sequences, labels: Array) -> Array:
+    bound = model.bind(weights.variables)
+    return token_log_probabilities(bound.hidden(target, source, ablation=weights.ablation), bound.output(), labels)
+
+
+def _score_examples(runtime: Runtime, examples: Sequence[_Example]) -> list[list[float]]:
+    def length(example: _Example) -> int:
+        return max(len(example.source), len(example.target) - 1)
+
+    def rows_for(longest: int) -> int:
+        return min(max(1, _BATCH_TOKENS // bucket(longest)), bucket(len(examples), least=1))
+
+    def one_batch(weights: Weights, batch: list[_Example]) -> list[list[float]]:
+        longest = length(batch[0])
+
+        def padded(rows: list[Ids]) -> Sequences:
+            return Sequences.from_lists(rows + [[]] * (rows_for(longest) - len(rows)), bucket(longest))
+
+        source = padded([example.source for example in batch]) if runtime.config.model.has_encoder else None
+        inputs, labels = padded([ids[:-1] for _, ids in batch]), padded([ids[1:] for _, ids in batch])
+        scores = np.asarray(_score(runtime.model, weights, source, inputs, labels.tokens))
+        return [row[: len(example.target) - 1].tolist() for row, example in zip(scores, batch, strict=False)]
+
+    return runtime.map(one_batch, examples, by_length([length(example) for example in examples], rows_for))
+
+
+def score_pairs(
+    runtime: Runtime, sources: Sequence[str], targets: Sequence[str], prefix: str, first_line: int = 1
+) -> list[list[float]]:
+    """For each pair, log p of each target token and of the end token."""
+    runtime.require_encoder(True, "take a source")
+    require(len(sources) == len(targets), f"There are {len(sources)} sources and {len(targets)} targets.", "Pair them.")
+    left = encode_sources(runtime, [normalise(source) for source in sources], prefix, first_line)
+    right = ended(runtime, runtime.tokenizer.encode([normalise(target) for target in targets]), first_line)
+    return _score_examples(runtime, [_Example(a, [runtime.start_id, *b]) for a, b in zip(left, right, strict=True)])
+
+
+def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: int) -> list[list[float]]:
+    """For each text, log p of each token after the start token. Windows of `context` tokens begin `stride` apart."""
+    runtime.require_encoder(False, "score a text without a source")
+    limit = runtime.config.model.max_positions
+    require(1 <= context <= limit, f"The context cannot be {context}.", f"Give a number from 1 to {limit}.")
+    require(1 <= stride <= context, f"The stride cannot be {stride}.", f"Give a number from 1 to the context, {context}.")
+    overlap, examples, owners = context - stride, [], []
+    for index, ids in enumerate(texts):
+        started = [runtime.start_id, *ids]
+        for start in range(0, max(len(ids) - overlap, min(len(ids), 1)), stride):
+            examples.append(_Example([], started[start : start + context + 1]))
+            owners.append((index, overlap if start else 0))
+    scores: list[list[float]] = [[] for _ in texts]
+    for (index, scored_before), window in zip(owners, _score_examples(runtime, examples), strict=True):
+        scores[index] += window[scored_before:]
+    return scores
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
+
+
+def score_lines(
+    runtime: Runtime, targets: Sequence[str], sources: Sequence[str] | None, prefix: str, first_line: int = 1
+) -> list[list[float]]:
+    """For either kind of model. Past a language model's context, each token sees at least half a context."""
+    if sources is not None:
+        return score_pairs(runtime, sources, targets, prefix, first_line)
+    require(not runtime.config.model.has_encoder, "A translation model scores a target given its source.", "Give one.")
+    context = runtime.config.data.max_length
+    return score_texts(runtime, runtime.tokenizer.encode(targets), context, context // 2)

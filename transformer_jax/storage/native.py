@@ -1,0 +1,75 @@
+"""An export: `config.json`, the tokenizer and `model.safetensors`, in a folder that can be moved."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from etils import epath
+
+from transformer_jax.config import Config
+from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.errors import UserError
+from transformer_jax.files import PathLike, is_remote, local_copy, partial_name, to_path, write_whole
+from transformer_jax.model.parameters import flatten, parameter_shapes, unflatten
+from transformer_jax.storage.checksums import checksum
+from transformer_jax.storage.description import Bundle, Description, read_description
+
+
+def require_unused(path: PathLike) -> epath.Path:
+    folder = to_path(path)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{path} exists already.", "Name a new folder, or remove that one.")
+    return folder
+
+
+@contextlib.contextmanager
+def whole_folder(path: PathLike) -> Iterator[epath.Path]:
+    """A folder that takes the name `path` only once the block has ended without an error."""
+    final = require_unused(path)
+    partial = final if is_remote(final) else partial_name(final)
+    partial.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+    except BaseException:
+        partial.rmtree()
+        raise
+    if partial != final:
+        partial.replace(final)
+
+
+def write_tensors(path: epath.Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    write_whole(path, safetensors.numpy.save({n: np.ascontiguousarray(x) for n, x in tensors.items()}, metadata))
+
+
+def read_tensors(path: epath.Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    try:
+        with safetensors.safe_open(local_copy(path), "np") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise UserError(f"{path} is missing, cut off or damaged: {error}", "Download or copy it again.") from None
+
+
+def export_native(bundle: Bundle, path: PathLike) -> None:
+    # Paths and addresses of the machine that trained it mean nothing elsewhere.
+    local = [f"data.{name}" for name in (*FILE_FIELDS, "dir", "cache_dir")] + ["train.init_from"]
+    config = Config.from_dict(bundle.config.override(dict.fromkeys(local, "")).to_dict() | {"parallel": {}})
+    tensors = flatten(bundle.parameters)
+    checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
+    with whole_folder(path) as folder:
+        Description("export", config, bundle.tokenizer).write(folder)
+        write_tensors(folder / "model.safetensors", tensors, {"checksums": json.dumps(checksums)})
+
+
+def load_native(folder: epath.Path) -> Bundle:
+    description, path = read_description(folder), folder / "model.safetensors"
+    tensors, metadata = read_tensors(path)
+    like = parameter_shapes(description.config.model)
+    shapes = {name: leaf.shape for name, leaf in flatten(like).items()}
+    if unlike := set(shapes.items()) ^ {(name, tensor.shape) for name, tensor in tensors.items()}:
+        raise UserError(f"{path} does not suit its config.json: see {min(unlike)[0]}.", "Export the model again.")
+    if metadata.get("checksums") != json.dumps({name: checksum(tensors[name]) for name in shapes}):
+        raise UserError(f"{path} does not match its checksums.", "Copy or export it again.")
+    return Bundle(description.config, description.tokenizer, unflatten(tensors, like))

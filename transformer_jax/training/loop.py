@@ -1,0 +1,143 @@
+"""The loop around the train step: feed it, watch its results, evaluate and save."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import os
+import threading
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from transformer_jax.data.batches import Cursor, prefetch, training_batches
+from transformer_jax.data.rows import Rows
+from transformer_jax.errors import Stopped
+from transformer_jax.parallel.hosts import is_leader, on_leader
+from transformer_jax.parallel.strategies import Strategy
+from transformer_jax.storage.checkpoints import Record, Saver, best_of, diverged
+from transformer_jax.training.costs import chip_of, flops_per_token
+from transformer_jax.training.metrics import MetricLog, Row
+from transformer_jax.training.progress import ProgressReport
+from transformer_jax.training.step import Steps, TrainState
+from transformer_jax.training.validation import Validation
+
+
+class _Monitor:
+    """Reads each step's results some steps late, so that an accelerator never waits for the host."""
+
+    def __init__(self, steps: Steps, strategy: Strategy, folder: epath.Path, step: int) -> None:
+        self._train = steps.config.train
+        self._pending: collections.deque[tuple[int, Any]] = collections.deque()
+        chip = chip_of(strategy.mesh.devices.flat[0].device_kind)
+        self._share_a_token = chip and flops_per_token(steps.config) / (chip.flops * strategy.mesh.size)
+        self.log = MetricLog(folder, step) if is_leader() else None
+        self.progress = ProgressReport(step, self._train.steps)
+        self.stop_voted = False
+        self._first, self._steps, self._tokens, self._since = step + 1, 0, 0, time.perf_counter()
+
+    def add(self, step: int, results: Any) -> None:
+        self._pending.append((step, results))
+
+    def catch_up(self, lag: int = 0) -> None:
+        while len(self._pending) > lag:
+            step, results = self._pending.popleft()
+            self._take(step, {name: value.item() for name, value in jax.device_get(results).items()})
+
+    def leave_out(self, seconds: float) -> None:
+        """Time that was not spent on steps does not count against their speed."""
+        self._since += seconds
+
+    def _take(self, step: int, results: Row) -> None:
+        for name in ("loss", "gradient_norm"):
+            if not math.isfinite(results[name]):
+                raise diverged(f"the {name.replace('_', ' ')}", step)
+        self.stop_voted |= results.pop("votes") > 0
+        self._steps, self._tokens = self._steps + 1, self._tokens + results.pop("tokens")
+        seconds = time.perf_counter() - self._since
+        row = {"step": step, **results, "target_tokens_per_second": self._tokens / seconds}
+        if self._share_a_token:
+            row["model_flops_utilisation"] = self._share_a_token * self._tokens / seconds
+        logged = step % self._train.log_every == 0 or step == self._train.steps
+        self.progress.step(row, seconds / self._steps, logged)
+        if logged and self.log:
+            self.log.write(row)
+        if logged or step == self._first:  # The first step includes the compilation.
+            self._steps, self._tokens, self._since = 0, 0, time.perf_counter()
+
+    def close(self) -> None:
+        self.progress.close()
+        if self.log:
+            self.log.close()
+
+
+@dataclasses.dataclass
+class Loop:
+    folder: epath.Path
+    steps: Steps
+    strategy: Strategy
+    rows: Rows
+    validate: Validation | None
+    saver: Saver
+    stop: threading.Event
+
+    def run(self, state: TrainState, start: Record) -> None:
+        """Trains from `start` to the last step, or raises `Stopped` with a checkpoint saved."""
+        config, strategy = self.steps.config, self.strategy
+        train_step = strategy.compile(self.steps.train, donate=True)
+        layout = self.steps.layout[strategy.local_shards]
+        batches = training_batches(self.rows, config.train.seed, Cursor(*start.cursor), config.batch_rows, layout)
+        votes = [strategy.put(np.full((len(layout), 1, 1), vote, np.int32)) for vote in (0, 1)]
+        lag = 0 if strategy.platform == "cpu" else 2  # CPU devices can deadlock when steps queue up.
+        self._began = time.perf_counter() - start.seconds
+        self._best = on_leader(lambda: getattr(best_of(self.saver.records()), "dev_loss", math.inf))
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.saver.wait)
+            monitor = stack.enter_context(contextlib.closing(_Monitor(self.steps, strategy, self.folder, start.step)))
+            ready = stack.enter_context(contextlib.closing(prefetch((strategy.put(b), at) for b, at in batches)))
+            profile = stack.enter_context(contextlib.ExitStack())
+            for step, (batch, cursor) in zip(range(start.step + 1, config.train.steps + 1), ready, strict=False):
+                if config.train.profile_steps and step == start.step + 4:
+                    profile.enter_context(jax.profiler.trace(os.fspath(self.folder / "tensorboard")))
+                state, results = train_step(state, (batch, votes[self.stop.is_set()]))
+                monitor.add(step, results)
+                monitor.catch_up(lag)
+                if step == start.step + 3 + config.train.profile_steps:
+                    monitor.catch_up()
+                    profile.close()
+                self._after(step, state, cursor, monitor)
+                if monitor.stop_voted and step < config.train.steps:
+                    raise Stopped(f"Stopped at step {step}, which is saved. The same command goes on from there.")
+
+    def _after(self, step: int, state: TrainState, cursor: Cursor, monitor: _Monitor) -> None:
+        train = self.steps.config.train
+
+        def due(every: int) -> bool:
+            return step == train.steps or (every > 0 and step % every == 0)
+
+        if not (due(train.eval_every) or due(train.checkpoint_every) or monitor.stop_voted):
+            return
+        monitor.catch_up()
+        paused, dev_loss = time.perf_counter(), None
+        if self.validate and due(train.eval_every):
+            row = {"step": step, **self.validate(state.parameters)}
+            if not math.isfinite(dev_loss := row["dev_loss"]):
+                raise diverged("the dev loss", step)
+            monitor.progress.dev(row)
+            if monitor.log:
+                monitor.log.write(row)
+        improved = dev_loss is not None and dev_loss < self._best
+        self._best = dev_loss if improved else self._best
+        if improved or due(train.checkpoint_every) or monitor.stop_voted:
+            if monitor.log:
+                monitor.log.flush()
+                if due(train.eval_every):
+                    monitor.log.plot()
+            record = Record(step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss)
+            items = {"parameters": state.parameters, "optimizer": state.optimizer}
+            self.saver.save(record, self.strategy.to_global(items))
+        monitor.leave_out(time.perf_counter() - paused)
