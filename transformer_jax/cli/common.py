@@ -1,0 +1,124 @@
+"""What several commands do alike: start JAX, open a model, read text and write results."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from transformer_jax.cli.flags import Flags
+from transformer_jax.config import Config, DataConfig, ParallelConfig
+from transformer_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from transformer_jax.data.reading import Reader
+    from transformer_jax.decoding.runtime import Runtime
+
+T = TypeVar("T")
+
+# Lines that are sorted into batches together. Memory depends on this, and not on the size of the input.
+_LINES_AT_ONCE = 4096
+
+
+def start(parallel: ParallelConfig) -> bool:
+    """Starts JAX, and says whether this is the process that reports."""
+    from transformer_jax.parallel import devices, hosts
+
+    devices.keep_compilations()
+    devices.start(parallel)
+    if not hosts.is_leader():
+        logging.getLogger("transformer_jax").setLevel(logging.ERROR)
+    return hosts.is_leader()
+
+
+def open_model(flags: Flags) -> "Runtime":
+    settings = Config().override(flags.settings())
+    flags.decoding(settings.decode)  # A bad option should not wait for the weights.
+    from transformer_jax.decoding.runtime import Runtime
+    from transformer_jax.storage.loading import load_bundle
+
+    start(settings.parallel)
+    runtime = Runtime(load_bundle(flags.model, flags.step))
+    if "mask_heads" not in flags.values:
+        return runtime
+    return runtime.without(filter(None, flags.mask_heads.split(",")), filter(None, flags.skip_layers.split(",")))
+
+
+def data_config(flags: Flags) -> DataConfig:
+    return DataConfig(**flags.settings("data"))
+
+
+def reader(flags: Flags) -> "Reader":
+    from transformer_jax.data.reading import Reader
+
+    return Reader.from_config(data_config(flags))
+
+
+def files(*specs: str | None) -> list[list[str]]:
+    """The files behind each flag. A mistake in one shows before a model is loaded."""
+    from transformer_jax.data.reading import expand
+
+    return [[] if spec is None else expand(spec) for spec in specs]
+
+
+def typed(text: str) -> str:
+    """Text from the command line, read as UTF-8 even where the locale says ASCII."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise UserError(f"{text!a} is not UTF-8 text.", "Put it in a file, or use a UTF-8 terminal.") from None
+
+
+def chunks(items: Iterable[T], names: list[str]) -> Iterator[tuple[int, list[T]]]:
+    """Runs of lines, each with the number of its first. Lines typed at a terminal come one by one."""
+    from transformer_jax.data.reading import groups
+    from transformer_jax.parallel.hosts import on_leader
+
+    size = 1 if "-" in names and sys.stdin.isatty() else _LINES_AT_ONCE
+    runs, first = groups(items, size), 1
+    while run := on_leader(lambda: next(runs, list[T]())):
+        yield first, run
+        first += len(run)
+
+
+def refuse_overwriting(output: str, inputs: Iterable[str]) -> None:
+    from transformer_jax.files import to_path
+
+    for name in inputs:
+        same = name != "-" and to_path(name) == to_path(output)
+        with contextlib.suppress(OSError, ValueError):
+            identity = os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(to_path(name))
+            same = os.path.isfile(to_path(output)) and os.path.samestat(identity, os.stat(to_path(output)))
+        if same:
+            raise UserError(f"{output} is both the input and the output.", "Name another --output.")
+
+
+@contextlib.contextmanager
+def output_lines(output: str) -> Iterator[Callable[[Iterable[str]], object]]:
+    """Writes lines to standard output as they come, or to a file that appears when all are there."""
+    from transformer_jax.files import whole_file
+    from transformer_jax.parallel.hosts import is_leader
+
+    if not is_leader():
+        yield lambda lines: None
+    elif output == "-":
+        yield lambda lines: print("".join(f"{line}\n" for line in lines), end="", flush=True)
+    else:
+        with whole_file(output) as stream:
+            yield lambda lines: stream.writelines(f"{line}\n".encode() for line in lines)
+
+
+def to_json(result: Any) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: finite(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(result), ensure_ascii=False)

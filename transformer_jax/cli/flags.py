@@ -1,0 +1,105 @@
+"""Each command's flags, in a FlagValues of its own, and the config that they stand for."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from absl import flags
+
+from transformer_jax.config import Config, DecodeConfig, preset
+from transformer_jax.config.fields import choices, require
+from transformer_jax.config.presets import PRESETS
+from transformer_jax.config.tree import FIELDS, parse_value
+from transformer_jax.errors import UserError, suggest
+
+_DECODING = ("beam_size", "length_penalty", "extra_length", "prefix")
+
+
+class Flags:
+    """Defines flags, parses them, and then offers their values as attributes."""
+
+    def __init__(self) -> None:
+        self.values = flags.FlagValues()
+        self.values.set_gnu_getopt()
+        self._required: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return self.values[name].value
+
+    def add(self, name: str, default: Any, help: str, kind: type | None = None, required: bool = False) -> None:
+        """A flag of the type of its default, or of `kind` if that is None. A `list` is a flag that may be repeated."""
+        defines: dict[type, Any] = {
+            bool: flags.DEFINE_bool,
+            int: flags.DEFINE_integer,
+            float: flags.DEFINE_float,
+            str: flags.DEFINE_string,
+            list: flags.DEFINE_multi_string,
+        }
+        defines[kind or type(default)](name, default, help + " Required." * required, flag_values=self.values)
+        self._required += [name] * required
+
+    def add_setting(self, name: str, field_name: str = "") -> None:
+        """A flag for a config field. It has no default, so only a flag that is present overrides anything."""
+        field = FIELDS[field_name or name]
+        options = f" One of: {', '.join(choices(field))}." if choices(field) else ""
+        self.add(name, None, field.metadata["help"] + options, bool if type(field.default) is bool else str)
+
+    def add_config(self, default_preset: str | None = "base") -> None:
+        self.add("preset", default_preset, f"The config that other flags change. One of: {', '.join(PRESETS)}.", str)
+        for name in FIELDS:
+            self.add_setting(name)
+
+    def add_model(self, hosts: bool = False) -> None:
+        self.add("model", None, "A run folder, an export, a Hugging Face folder or a hub name.", str, required=True)
+        self.add("step", None, "One checkpoint of a run folder, in place of the weights that its recipe selects.", int)
+        names = ["cpu_devices"] + ["coordinator", "num_processes", "process_id", "detect_cluster"] * hosts
+        for name in names:
+            self.add_setting(f"parallel.{name}")
+
+    def add_decoding(self, names: Iterable[str] = _DECODING) -> None:
+        for name in names:
+            self.add_setting(name, f"decode.{name}")
+
+    def add_masks(self) -> None:
+        self.add("mask_heads", "", "Heads to mask, as kind.layer.head from 0: encoder.0.3,cross.2.0,decoder.1.1.")
+        self.add("skip_layers", "", "Layers to skip, as stack.layer from 0: encoder.1,decoder.3.")
+
+    def add_reading(self) -> None:
+        for name in ("encoding", "source_column", "target_column"):
+            self.add_setting(name, f"data.{name}")
+
+    def parse(self, arguments: list[str]) -> None:
+        try:
+            leftovers = self.values(["transformer-jax", *arguments])[1:]
+        except flags.UnrecognizedFlagError as error:
+            names = [f"--{name}" for name in self.values]
+            grouped = [name for name in names if name.endswith(f".{error.flagname}")]
+            remedy = suggest(grouped[0] if grouped else f"--{error.flagname}", names)
+            raise UserError(f"There is no flag --{error.flagname}.", remedy) from None
+        except (flags.Error, UnicodeError) as error:
+            cause = re.sub(r"^ERROR:: ", "", str(error).splitlines()[0]).rstrip(".")
+            raise UserError(f"{cause[0].upper()}{cause[1:]}.", "Write it as --name=value. --help lists the flags.") from None
+        if leftovers:
+            raise UserError(
+                f"The word {leftovers[0]!r} belongs to no flag.",
+                "Write a switch as --name=false, and put quotes around a glob or a value with spaces.",
+            )
+        for name in self._required:
+            require(self.values[name].value is not None, f"--{name} is missing.", self.values[name].help)
+
+    def present(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self.values[name].value for name in names if name in self.values and self.values[name].present}
+
+    def settings(self, group: str = "") -> dict[str, Any]:
+        """The config flags that are present, by dotted name. With `group`, the flags that leave that prefix out."""
+        if not group:
+            return self.present(FIELDS)
+        short = self.present(name.removeprefix(f"{group}.") for name in FIELDS if name.startswith(f"{group}."))
+        return {name: parse_value(f"{group}.{name}", value) for name, value in short.items()}
+
+    def config(self) -> Config:
+        return preset(self.preset).override(self.settings())
+
+    def decoding(self, defaults: DecodeConfig) -> DecodeConfig:
+        return dataclasses.replace(defaults, **self.settings("decode"))

@@ -1,0 +1,43 @@
+"""Continue a prompt with a language model.
+
+Example:
+  transformer-jax generate --model=openai-community/gpt2 --prompt="The Transformer is" --top_p=0.9
+"""
+
+import sys
+
+from transformer_jax.cli import common
+from transformer_jax.cli.flags import Flags
+from transformer_jax.config.fields import require
+
+
+def define(flags: Flags) -> None:
+    flags.add_model()
+    flags.add("prompt", None, "The text to continue. It may be empty.", str)
+    flags.add("input", None, "A file of prompts, one on each line. - is standard input.", str)
+    flags.add("max_new_tokens", 100, "Most tokens to add.")
+    flags.add("temperature", 1.0, "Divides the logits. 0 is greedy.")
+    flags.add("top_k", 0, "Sample among this many of the likeliest tokens. 0: all.")
+    flags.add("top_p", 1.0, "Sample among the fewest tokens whose probability reaches this.")
+    flags.add("seed", 0, "Decides the samples.")
+    flags.add("batch_size", 16, "Prompts that a device continues at once.")
+    flags.add("json", False, 'Print {"continuations": [...]}, which keeps those with newlines apart.')
+    flags.add_reading()
+
+
+def run(flags: Flags) -> None:
+    require((flags.prompt is None) != (flags.input is None), "Give either --prompt or --input.", 'Try --prompt="Once".')
+    from transformer_jax.decoding.generation import generate
+    from transformer_jax.decoding.sampling import Sampling
+
+    how = Sampling(flags.temperature, flags.top_k, flags.top_p)
+    prompts = [common.typed(flags.prompt)] if flags.input is None else [*common.reader(flags).lines(flags.input, "text")]
+    streams = len(prompts) == 1 and sys.stdout.isatty() and not flags.json
+    stream = (lambda text: print(text, end="", flush=True)) if streams else None
+    runtime = common.open_model(flags)
+    continuations = generate(runtime, prompts, flags.max_new_tokens, how, flags.seed, flags.batch_size, stream)
+    if flags.json:
+        print(common.to_json({"continuations": continuations}))
+    else:
+        for continuation in continuations:
+            print("" if streams else continuation)

@@ -1,0 +1,121 @@
+"""Finds the command, runs it, and turns the way it ended into an exit status."""
+
+import importlib
+import io
+import logging
+import os
+import sys
+import textwrap
+import traceback
+from types import ModuleType
+from typing import NoReturn
+
+from transformer_jax import __version__
+from transformer_jax.cli.flags import Flags
+from transformer_jax.config.tree import FIELDS
+from transformer_jax.errors import Stopped, UserError, suggest
+
+COMMANDS = ("train", "translate", "generate", "score", "evaluate", "ablate", "heads", "inspect", "plan", "export")
+_HELP = {"-h", "--help", "--helpshort", "--helpfull"}
+
+
+def _command(name: str) -> ModuleType:
+    """A module with `define(flags)` and `run(flags)`, whose docstring is its help. It imports JAX only in `run`."""
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}.", suggest(name, COMMANDS))
+    return importlib.import_module(f"transformer_jax.cli.{name}")
+
+
+def _overview() -> str:
+    rows = [f"  {name:<11}{str(_command(name).__doc__).splitlines()[0]}" for name in COMMANDS]
+    return "\n".join(["Usage: transformer-jax COMMAND [flags]", "", *rows, "", "COMMAND --help shows its flags."])
+
+
+def _help(command: ModuleType, flags: Flags, full: bool) -> str:
+    lines = [str(command.__doc__).strip(), "", "Flags:"]
+    brief = "preset" in flags.values and not full
+    for name in flags.values:
+        flag = flags.values[name]
+        if not (brief and name in FIELDS):
+            default = "" if flag.default in (None, "", False, []) else f" Default: {flag.default}."
+            lines.append(textwrap.fill(f"  --{name:<18} {flag.help}{default}", 110, subsequent_indent=" " * 23))
+    if brief:
+        names = " ".join(f"--{name}" for name in FIELDS)
+        lines += ["", "Config flags, which --helpfull explains:", textwrap.indent(textwrap.fill(names, 108, break_on_hyphens=False), "  ")]
+    return "\n".join(lines)
+
+
+class _Log(logging.Handler):
+    """Writes to whatever standard error is at the time, so that a progress bar can keep its place."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _set_up() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logger = logging.getLogger("transformer_jax")
+    if not logger.handlers:
+        logger.addHandler(_Log())
+        logger.setLevel(logging.INFO)
+    # Libraries report through the root logger. Their failures reach the user as exceptions.
+    logging.getLogger().addHandler(logging.NullHandler())
+    logging.getLogger("jax").setLevel(logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments[:1] == ["--version"]:
+        print(__version__)
+    elif not arguments:
+        raise UserError("Name a command.", _overview())
+    elif arguments[0] in _HELP | {"help"}:
+        print(_overview())
+    else:
+        command, flags = _command(arguments[0]), Flags()
+        command.define(flags)
+        if _HELP & set(arguments):
+            print(_help(command, flags, "--helpfull" in arguments))
+        else:
+            flags.parse(arguments[1:])
+            command.run(flags)
+
+
+def main(arguments: list[str]) -> int:
+    """0: done. 2: a mistake that the user can mend. 75: stopped by a signal, with the work saved."""
+    _set_up()
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return 75
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader has left, as `head` does.
+        return 1
+    except OSError as error:
+        print(f"Error: {error}\nCheck the path, its permissions and the room on its disk.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def run() -> NoReturn:
+    """The program's entry point. Text is UTF-8 whatever the locale."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+    try:
+        status = main(sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status == 1 and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        sys.stderr.flush()
+        os._exit(status)  # An orderly exit would wait for hosts that may be dead, or stuck in a collective.
+    sys.exit(status)

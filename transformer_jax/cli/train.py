@@ -1,0 +1,38 @@
+"""Train a model, or resume the run that is in --workdir.
+
+Example:
+  transformer-jax train --preset=multi30k --workdir=runs/multi30k --model.positions=rotary
+"""
+
+from transformer_jax.cli import common
+from transformer_jax.cli.flags import Flags
+
+
+def define(flags: Flags) -> None:
+    flags.add("workdir", None, "The run folder, local or gs://.", str, required=True)
+    flags.add_config()
+
+
+def run(flags: Flags) -> None:
+    config = flags.config()
+    from transformer_jax import api
+
+    reports = common.start(config.parallel)
+    api.train(config, flags.workdir)
+    if config.data.corpus == "demo" and config.model.has_encoder:
+        _show_demo(flags.workdir, reports)
+
+
+def _show_demo(workdir: str, reports: bool) -> None:
+    from transformer_jax import api
+    from transformer_jax.data.demo import demo_pairs
+    from transformer_jax.evaluation.reports import translation_scores
+
+    sources, references = zip(*demo_pairs("test"), strict=True)
+    translations = api.load(workdir).translate(sources)
+    if reports:
+        print("Sentences of the synthetic grammar that were not trained on:\n")
+        for source, translation, reference in zip(sources[:6], translations, references, strict=False):
+            print(f"  {source}\n  {translation}" + f"    (should be: {reference})" * (translation != reference) + "\n")
+        bleu = translation_scores(translations, references, "13a")["bleu"]
+        print(f"BLEU {bleu:.1f} on {len(sources)} unseen synthetic sentences.")

@@ -1,0 +1,32 @@
+"""Translate text, a line for each line.
+
+Example:
+  echo "A dog runs." | transformer-jax translate --model=runs/multi30k --beam_size=5
+"""
+
+from transformer_jax.cli import common
+from transformer_jax.cli.flags import Flags
+
+
+def define(flags: Flags) -> None:
+    flags.add_model(hosts=True)
+    flags.add("input", "-", "Sentences, one on each line, or a table. - is standard input.")
+    flags.add("output", "-", "The file to write. - is standard output.")
+    flags.add_decoding()
+    flags.add("n_best", 1, "Translations of each line, best first, with tabs between them.")
+    flags.add("batch_size", 0, "Sentences that a device decodes at once. 0: by beam size.")
+    flags.add_masks()
+    flags.add_reading()
+
+
+def run(flags: Flags) -> None:
+    (inputs,) = common.files(flags.input)
+    if flags.output != "-":
+        common.refuse_overwriting(flags.output, inputs)
+    runtime = common.open_model(flags)
+    from transformer_jax.decoding.translation import Translator
+
+    translate = Translator(runtime, flags.decoding(runtime.config.decode), flags.batch_size, flags.n_best)
+    with common.output_lines(flags.output) as write:
+        for first, lines in common.chunks(common.reader(flags).lines(inputs, "source"), inputs):
+            write("\t".join(text.replace("\t", " ") for text, _ in found) for found in translate(lines, first))
