@@ -25,7 +25,7 @@ _DEMO: Preset = {
     "model": {"encoder_layers": 2, "decoder_layers": 2, "d_model": 64, "d_ff": 128, "num_heads": 4, "dropout": 0.05},
     "data": {"corpus": "demo", "vocab_size": 512, "max_length": 32},
     "train": {
-        "steps": 600, "batch_tokens": 1024, "optimizer": "muon", "learning_rate": 0.005, "warmup_steps": 50,
+        "steps": 400, "batch_tokens": 1024, "optimizer": "muon", "learning_rate": 0.005, "warmup_steps": 50,
         "log_every": 20, "eval_every": 200, "checkpoint_every": 200, "bleu_sentences": 64,
     },
 }
@@ -34,12 +34,12 @@ _DEMO: Preset = {
 _MULTI30K: Preset = {
     "model": {
         "encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "num_heads": 4,
-        "norm_placement": "pre", "dropout": 0.2,
+        "norm_placement": "pre", "dropout": 0.15,
     },
-    "data": {"corpus": "multi30k", "vocab_size": 8000, "max_length": 64},
+    "data": {"corpus": "multi30k", "vocab_size": 6000, "max_length": 64},
     "train": {
-        "steps": 3000, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
-        "schedule": "linear", "warmup_steps": 200, "log_every": 25, "eval_every": 500, "checkpoint_every": 250,
+        "steps": 2100, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "schedule": "linear", "warmup_steps": 150, "log_every": 25, "eval_every": 700, "checkpoint_every": 350,
     },
     "decode": {"beam_size": 5, "length_penalty": 1.0},
 }

@@ -148,8 +148,11 @@ class Saver(Checkpoints):
         super().__init__(run)
         self._keep = max(train.keep_checkpoints, train.average_last)
         self._writing = False
-        handler = ocp.CompositeCheckpointHandler(record=ocp.JsonCheckpointHandler("record.json"))
-        self._checkpointer = ocp.AsyncCheckpointer(handler)
+        handlers = ocp.DefaultCheckpointHandlerRegistry()
+        handlers.add("record", ocp.args.JsonSave, ocp.JsonCheckpointHandler("record.json"))
+        for item in ("parameters", "optimizer"):
+            handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler())
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
 
     def resume(self, like: dict[str, Any]) -> tuple[Record, dict[str, Any]]:
         """The newest whole checkpoint. Damaged ones after it are set aside."""
