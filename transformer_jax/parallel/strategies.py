@@ -7,7 +7,7 @@ the compiler adds the communication, and `total` has nothing to do.
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -27,6 +27,13 @@ _MATRIX_AXES = {
     **dict.fromkeys(["output/kernel", "down/kernel", "tokens", "logits"], ("tensor", "fsdp")),
     "positions": (None, "fsdp"),
 }
+
+
+def cuts(name: str, shape: tuple[int, ...], sizes: Mapping[str, int]) -> list[str | None]:
+    """The mesh axis that cuts each axis of an array. One that does not divide, such as 50,257 pieces, stays whole."""
+    axes = next((axes for ending, axes in _MATRIX_AXES.items() if name.endswith(ending)), ())
+    wanted = [None] * (len(shape) - len(axes)) + list(axes)
+    return [axis if axis and size % sizes[axis] == 0 else None for axis, size in zip(wanted, shape, strict=True)]
 
 
 class Strategy(abc.ABC):
@@ -76,6 +83,10 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def compile(self, step: Step, donate: bool = False) -> Any:
         """A compiled `(state, batch) -> (state, results)`. With `donate` the new state takes the old one's memory."""
+
+    def lower(self, step: Step, state: Any, batch: Any) -> Any:
+        """The step for shapes alone, on devices that need not exist."""
+        return self.compile(step, donate=True).lower(state, batch)
 
     def to_global(self, state: Any) -> Any:
         """A step's state as arrays that span all hosts, which is what a checkpoint needs."""
@@ -139,12 +150,7 @@ class Sharded(Strategy):
         self.mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * 3)
 
     def _spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
-        axes = next((axes for ending, axes in _MATRIX_AXES.items() if name.endswith(ending)), None)
-        if axes is None:
-            return PartitionSpec()
-        # An axis that does not divide, such as a vocabulary of 50,257, stays whole.
-        cuts = [axis if axis and size % self.mesh.shape[axis] == 0 else None for axis, size in zip(axes, shape[-2:], strict=True)]
-        return PartitionSpec(*[None] * (len(shape) - 2), *cuts)
+        return PartitionSpec(*cuts(name, shape, self.mesh.shape))
 
     def put(self, batch: Any) -> Any:
         def one(array: np.ndarray) -> jax.Array:

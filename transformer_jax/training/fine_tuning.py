@@ -28,3 +28,7 @@ def adopted_settings(config: Config, start: Bundle, pretrained: bool) -> dict[st
     if pretrained:
         adopted |= _GENTLE | {"train.warmup_steps": min(config.train.warmup_steps, config.train.steps // 10, 100)}
     return adopted
+
+
+def with_adopted(config: Config, adopted: dict[str, Any]) -> Config:
+    return config.override({name: value for name, value in adopted.items() if name not in config.explicit})

@@ -25,7 +25,7 @@ from transformer_jax.storage.checkpoints import Record, Saver
 from transformer_jax.storage.description import Description, read_description, start_id
 from transformer_jax.storage.loading import is_pretrained, load_bundle
 from transformer_jax.training import workdir
-from transformer_jax.training.fine_tuning import adopted_settings
+from transformer_jax.training.fine_tuning import adopted_settings, with_adopted
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.step import Steps, TrainState, initial_state
 from transformer_jax.training.stopping import stop_requests
@@ -69,7 +69,7 @@ def run_training(config: Config, folder: epath.Path) -> None:
     elif config.train.init_from:
         start = load_bundle(config.train.init_from)
         adopted = adopted_settings(config, start, is_pretrained(config.train.init_from))
-        config = workdir.with_adopted(config, adopted)
+        config = with_adopted(config, adopted)
         logger.info(f"Fine-tuning with {config.train.optimizer} at a peak rate of {config.train.learning_rate or 'the paper'}.")
     strategy = choose_strategy(config, all_devices)
 

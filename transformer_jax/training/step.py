@@ -38,6 +38,17 @@ def initial_state(config: Config, parameters: Parameters | None = None) -> Train
     return TrainState(jnp.zeros((), jnp.int32), parameters, make_optimizer(config).init(parameters))
 
 
+def _cpu_tokens(config: Config) -> int:
+    """Few enough for the activations to stay in cache, yet enough to repay a pass over the weights."""
+    return max(512, 2 * config.model.d_model)
+
+
+def micro_batch_rows(config: Config, platform: str) -> int:
+    """The most rows that a device handles at once."""
+    tokens = config.train.micro_batch_tokens or (_cpu_tokens(config) if platform == "cpu" else 16384)
+    return max(1, tokens // config.data.max_length)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Steps:
     """A config's steps, cut to suit some devices.
@@ -57,12 +68,8 @@ class Steps:
         if obstacle := kernel_obstacle(config.model, strategy.platform):
             logger.warning(f"Using XLA's attention, not {config.model.attention_kernel}: {obstacle}.")
             config = config.override({"model.attention_kernel": "xla"})
-        if strategy.platform == "cpu":
-            # Small enough for the activations to stay in cache, yet large enough to repay a pass over the weights.
-            micro_tokens = chunk_tokens = max(512, 2 * config.model.d_model)
-        else:
-            micro_tokens, chunk_tokens = 16384, 4096
-        most_rows = max(1, (config.train.micro_batch_tokens or micro_tokens) // config.data.max_length)
+        most_rows = micro_batch_rows(config, strategy.platform)
+        chunk_tokens = _cpu_tokens(config) if strategy.platform == "cpu" else 4096
         shards_seen = 1 if isinstance(strategy, Pmap) else strategy.shards
         return cls(config, row_layout(config.batch_rows, strategy.shards, most_rows), chunk_tokens * shards_seen)
 

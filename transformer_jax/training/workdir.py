@@ -22,6 +22,7 @@ from transformer_jax.parallel.hosts import gather, on_leader
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.lock import locked
+from transformer_jax.training.fine_tuning import with_adopted
 
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "curves.png", "tokenizer.model", "tokenizer.json", "vocab.json")
 
@@ -62,10 +63,6 @@ def require_same_job(config: Config) -> None:
     first, *others = gather({name: value for name, value in config.flat().items() if name not in local})
     if unlike := [name for name in first if any(other[name] != first[name] for other in others)]:
         raise UserError(f"The hosts disagree on {', '.join(unlike)}.", "Start them all with the same flags.")
-
-
-def with_adopted(config: Config, adopted: dict[str, Any]) -> Config:
-    return config.override({name: value for name, value in adopted.items() if name not in config.explicit})
 
 
 def saved_run(folder: epath.Path) -> Description | None:

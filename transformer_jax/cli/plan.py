@@ -1,0 +1,53 @@
+"""Work out a run's parameters, FLOPs, memory and time before paying for it.
+
+Example:
+  transformer-jax plan --preset=big --topology=v5e:2x4
+"""
+
+from typing import Any
+
+from transformer_jax.cli import common
+from transformer_jax.cli.flags import Flags
+from transformer_jax.config.fields import require
+
+
+def define(flags: Flags) -> None:
+    flags.add("topology", "", "A TPU slice, such as v5e:4x4, to compile the train step for. Needs the tpu extra.")
+    flags.add("devices", 0, "Without a topology, the number of TPU v5e chips to assume. 0: 8, or the mesh.")
+    flags.add("utilisation", 0.4, "The share of the chips' peak rate that the time assumes.")
+    flags.add("json", False, "Print one JSON object.")
+    flags.add_config()
+
+
+def run(flags: Flags) -> None:
+    config = flags.config()
+    require(0 < flags.utilisation <= 1, f"--utilisation cannot be {flags.utilisation}.", "Give a share, such as 0.4.")
+    require(flags.devices >= 0, f"--devices cannot be {flags.devices}.", "Give a number of chips.")
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # Planning must not take a chip from a run.
+    from transformer_jax.training.plan import plan_run
+
+    plan = plan_run(config, flags.topology, flags.devices, flags.utilisation)
+    print(common.to_json(plan) if flags.json else _text(plan))
+
+
+def _text(plan: dict[str, Any]) -> str:
+    def gibibytes(size: int) -> str:
+        return f"{size / 2**30:,.2f} GiB"
+
+    compiled = plan.get("compiled", False)
+    rows = [
+        ("Parameters", f"{plan['parameters']:,}"),
+        *((f"  {name}", f"{count:,}") for name, count in plan["parameters_by_component"].items()),
+        ("FLOPs a token", f"{plan['flops_per_token']:.3g}"),
+        ("Tokens in all", f"{plan['tokens']:.3g}"),
+        (f"Hours on {plan['devices']} x {plan['chip']} at {plan['utilisation']:.0%}", f"{plan['hours']:,.2f}"),
+        (f"Memory a device, {'compiled' if compiled else 'estimated'}", gibibytes(plan["bytes_per_device"])),
+        *((f"  {name}{', estimated' * compiled}", gibibytes(size)) for name, size in plan["bytes_by_use"].items()),
+        ("Memory of the chip", gibibytes(plan["bytes_available"])),
+    ]
+    lines = [f"{name:<44}{value:>20}" for name, value in rows]
+    if "fits" in plan:
+        lines.append("It fits." if plan["fits"] else "It does not fit.")
+    return "\n".join(lines + [f"  Try {flags}" for flags in plan["advice"]])

@@ -1,0 +1,90 @@
+"""A model as a folder that Transformers loads, if one of the families can express it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.config import ModelConfig
+from transformer_jax.errors import UserError
+from transformer_jax.files import PathLike, write_json, write_whole
+from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
+from transformer_jax.storage.description import Bundle, start_id
+from transformer_jax.storage.huggingface.family import Settings
+from transformer_jax.storage.huggingface.tokenizer_files import tokenizer_files
+from transformer_jax.storage.huggingface.weights import FAMILIES, to_tensors
+from transformer_jax.storage.native import whole_folder, write_tensors
+
+# These do not change what trained weights compute.
+_IMMATERIAL = {"init", "dtype", "attention_kernel", "remat", "scan_layers", "start_token", "max_positions"}
+_IMMATERIAL |= {"dropout", "attention_dropout", "activation_dropout"}
+
+
+def _meaning(config: ModelConfig) -> dict[str, Any]:
+    """The fields that matter, with `0` and `auto` spelt out."""
+    spelt = {"d_k": config.key_size, "d_v": config.value_size, "num_kv_heads": config.kv_heads}
+    fields = dataclasses.asdict(config) | spelt | {"final_norm": "on" if config.has_final_norm else "off"}
+    unused = set() if config.positions in ("sinusoidal", "rotary") else {"sinusoid_layout", "position_base"}
+    unused |= set() if config.positions == "relative" else {"relative_buckets", "relative_max_distance"}
+    return {name: value for name, value in fields.items() if name not in _IMMATERIAL | unused}
+
+
+def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
+    """The same function with split sinusoids and an output bias: the features of the stream are renumbered."""
+    leaves, renumbered = flatten(parameters), dataclasses.replace(config, sinusoid_layout="split", output_bias=True)
+    leaves.setdefault("bias", np.zeros(config.vocab_size, np.float32))
+    if config.sinusoid_layout == "interleaved":
+        order = np.r_[0 : config.d_model : 2, 1 : config.d_model : 2]
+        for name, leaf in leaves.items():
+            module, _, kind = name.rpartition("/")
+            if name in ("tokens", "logits") or module.endswith(("_norm", "output", "down")):
+                leaves[name] = leaf[..., order]
+            elif kind == "kernel":
+                leaves[name] = leaf[..., order, :]
+    return renumbered, unflatten(leaves, parameter_shapes(renumbered))
+
+
+def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
+    """The family's nearest config.json, and the fields that it gets wrong."""
+    settings = FAMILIES[kind].write(config) | {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tie_embeddings}
+    ours = _meaning(config)
+    fields = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
+    if not fields.get("d_k") and config.d_model % config.num_heads:
+        return settings, ["model.num_heads, which does not divide model.d_model"]
+    theirs = _meaning(ModelConfig(**fields, tie_embeddings=config.tie_embeddings or kind == "marian"))
+    return settings, [f"model.{name}={ours[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
+
+
+def _choose(config: ModelConfig) -> tuple[str, Settings]:
+    as_marian = dataclasses.replace(config, sinusoid_layout="split", output_bias=True)
+    options = {"marian": as_marian, "t5": config} if config.has_encoder else {"gpt2": config, "llama": config}
+    tried = {kind: _settings(kind, variant) for kind, variant in options.items()}
+    kind = min(tried, key=lambda kind: len(tried[kind][1]))
+    settings, obstacles = tried[kind]
+    if obstacles:
+        raise UserError(
+            f"No Hugging Face family expresses this model. The nearest, {kind}, cannot have {', '.join(obstacles)}.",
+            "Use --format=native.",
+        )
+    return kind, settings
+
+
+def export_huggingface(bundle: Bundle, path: PathLike) -> None:
+    config, tokenizer, parameters = bundle
+    kind, settings = _choose(config.model)
+    model, parameters = _as_marian(config.model, parameters) if kind == "marian" else (config.model, parameters)
+    start, end = start_id(config, tokenizer), tokenizer.end_id
+    padding = min(tokenizer.banned_ids, default=start if model.has_encoder else end)
+    ids = {"decoder_start_token_id" if model.has_encoder else "bos_token_id": start, "eos_token_id": end, "pad_token_id": padding}
+    own = {"max_length": config.data.max_length, "decode": dataclasses.asdict(config.decode)}
+    header = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "transformer_jax": own}
+    generation: Settings = {"suppress_tokens": list(tokenizer.banned_ids)} if tokenizer.banned_ids else {}
+    if model.has_encoder:
+        generation |= {"max_length": model.max_positions, "num_beams": config.decode.beam_size}
+    files = tokenizer_files(tokenizer, kind, start, padding, config.decode.start_prompts)
+    with whole_folder(path) as folder:
+        write_json(folder / "config.json", header | settings | ids)
+        write_json(folder / "generation_config.json", ids | generation)
+        write_tensors(folder / "model.safetensors", to_tensors(parameters, FAMILIES[kind], model), {"format": "pt"})
+        for name, content in files.items():
+            write_whole(folder / name, content)

@@ -1,0 +1,82 @@
+"""What describes a family. Importing and exporting read the same description, in opposite directions."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from transformer_jax.config import ModelConfig
+from transformer_jax.errors import UserError
+
+Settings = dict[str, Any]
+
+ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "silu"}
+GATED = {"relu": "reglu", "gelu": "geglu", "gelu_new": "geglu_tanh", "silu": "swiglu"}
+_ALIASES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+
+
+class Link(NamedTuple):
+    """One of our parameters and one of their tensors.
+
+    In `theirs`, `{n}` stands for the layer, and `{_1}` for a suffix that is there only in a gated block.
+
+    Attributes:
+      transposed: their matrix is [out, in].
+      third: ours is this third of their last axis.
+    """
+
+    ours: str
+    theirs: str
+    transposed: bool = False
+    third: int | None = None
+
+
+class Family(NamedTuple):
+    """An architecture that Transformers knows.
+
+    Attributes:
+      read: their config.json -> the fields of a ModelConfig. Tying is decided from the tensors.
+      write: a ModelConfig -> the nearest config.json. Reading it back shows what it cannot express.
+      links: every tensor that the family may have, the embedding first. Those that a config lacks are passed over.
+      base: a prefix that some files leave off the names.
+    """
+
+    architecture: str
+    read: Callable[[Settings], Settings]
+    write: Callable[[ModelConfig], Settings]
+    links: list[Link]
+    base: str = ""
+
+
+def linear(ours: str, theirs: str, transposed: bool = True, third: int | None = None) -> Iterator[Link]:
+    yield Link(f"{ours}/kernel", f"{theirs}.weight", transposed, third)
+    yield Link(f"{ours}/bias", f"{theirs}.bias", third=third)
+
+
+def norm(ours: str, theirs: str) -> Iterator[Link]:
+    yield Link(f"{ours}/scale", f"{theirs}.weight")
+    yield Link(f"{ours}/bias", f"{theirs}.bias")
+
+
+def attention(ours: str, theirs: str, names: str) -> Iterator[Link]:
+    for role, name in zip(("query", "key", "value", "output"), names.split(), strict=True):
+        yield from linear(f"{ours}/{role}", f"{theirs}.{name}")
+
+
+def our_activation(name: str, table: Mapping[str, str]) -> str:
+    if _ALIASES.get(name, name) not in table:
+        raise unsupported("the activation", name)
+    return table[_ALIASES.get(name, name)]
+
+
+def their_activation(config: ModelConfig, table: Mapping[str, str]) -> str:
+    return next((theirs for theirs, ours in table.items() if ours == config.activation), "relu")
+
+
+def unsupported(what: str, value: Any) -> UserError:
+    return UserError(f"The model has {what} {value!r}, which cannot be expressed here.", "Use another model.")
+
+
+def require_defaults(settings: Settings, **defaults: Any) -> None:
+    """Refuses options that would change the result if they were passed over."""
+    for name, default in defaults.items():
+        if settings.get(name) not in (None, default):
+            raise unsupported(f"{name} =", settings[name])
