@@ -76,8 +76,13 @@ def write_whole(path: PathLike, content: str | bytes) -> None:
         stream.write(content.encode() if isinstance(content, str) else content)
 
 
-def write_json(path: PathLike, content: Any) -> None:
-    write_whole(path, json.dumps(content, indent=2) + "\n")
+def write_json(path: PathLike, content: Any, indent: int | None = 2) -> None:
+    write_whole(path, json.dumps(content, indent=indent) + "\n")
+
+
+def strict_json(content: Any) -> str:
+    """JSON that any parser takes: a number that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), ensure_ascii=False)
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:

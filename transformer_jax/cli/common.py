@@ -1,13 +1,11 @@
 """What several commands do alike: start JAX, open a model, read text and write results."""
 
 import contextlib
-import json
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config import Config, DataConfig, ParallelConfig
@@ -109,16 +107,3 @@ def output_lines(output: str) -> Iterator[Callable[[Iterable[str]], object]]:
     else:
         with whole_file(output) as stream:
             yield lambda lines: stream.writelines(f"{line}\n".encode() for line in lines)
-
-
-def to_json(result: Any) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: finite(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(finite(result), ensure_ascii=False)

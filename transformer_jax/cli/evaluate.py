@@ -9,6 +9,7 @@ from typing import Any
 from transformer_jax.cli import common
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
+from transformer_jax.files import strict_json
 
 
 def add_data(flags: Flags) -> None:
@@ -56,4 +57,4 @@ def run(flags: Flags) -> None:
         result = evaluate_text(runtime, data, flags.context, flags.stride)
     rows = [f"{name:<14} {round(value, 4) if isinstance(value, float) else value}" for name, value in result.items()]
     with common.output_lines("-") as write:
-        write([common.to_json(result)] if flags.json else rows)
+        write([strict_json(result)] if flags.json else rows)

@@ -9,6 +9,7 @@ import sys
 from transformer_jax.cli import common
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
+from transformer_jax.files import strict_json
 
 
 def define(flags: Flags) -> None:
@@ -37,7 +38,7 @@ def run(flags: Flags) -> None:
     runtime = common.open_model(flags)
     continuations = generate(runtime, prompts, flags.max_new_tokens, how, flags.seed, flags.batch_size, stream)
     if flags.json:
-        print(common.to_json({"continuations": continuations}))
+        print(strict_json({"continuations": continuations}))
     else:
         for continuation in continuations:
             print("" if streams else continuation)

@@ -6,9 +6,9 @@ Example:
 
 from typing import Any
 
-from transformer_jax.cli import common
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
+from transformer_jax.files import strict_json
 
 
 def define(flags: Flags) -> None:
@@ -29,7 +29,7 @@ def run(flags: Flags) -> None:
     from transformer_jax.training.plan import plan_run
 
     plan = plan_run(config, flags.topology, flags.devices, flags.utilisation)
-    print(common.to_json(plan) if flags.json else _text(plan))
+    print(strict_json(plan) if flags.json else _text(plan))
 
 
 def _text(plan: dict[str, Any]) -> str:

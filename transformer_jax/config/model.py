@@ -1,7 +1,7 @@
 """The architecture. The defaults are the paper's base model."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from transformer_jax.config.fields import Group, require, setting
 
@@ -85,6 +85,11 @@ class ModelConfig(Group):
     @property
     def has_final_norm(self) -> bool:
         return self.norm_placement == "pre" if self.final_norm == "auto" else self.final_norm == "on"
+
+    def spelt_out(self) -> dict[str, Any]:
+        """Every field, with `0` and `auto` replaced by what they stand for."""
+        sizes = {"d_k": self.key_size, "d_v": self.value_size, "num_kv_heads": self.kv_heads}
+        return dataclasses.asdict(self) | sizes | {"final_norm": "on" if self.has_final_norm else "off"}
 
     def check(self) -> None:
         require(

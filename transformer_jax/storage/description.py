@@ -56,17 +56,21 @@ class Description:
                 write_whole(folder / name, data)
 
 
-def kind_of(folder: epath.Path) -> str | None:
-    """`run`, `export`, or None for a `config.json` that something else wrote."""
-    content = read_json(folder / "config.json")
-    if "format_version" not in content:
-        return None
-    version = content["format_version"]
+def require_readable(content: dict[str, Any], folder: epath.Path) -> None:
+    version = content.get("format_version")
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UserError(
             f"{folder} has format_version {version}, and this release reads up to {FORMAT_VERSION}.",
             "Upgrade transformer_jax.",
         )
+
+
+def kind_of(folder: epath.Path) -> str | None:
+    """`run`, `export`, or None for a `config.json` that something else wrote."""
+    content = read_json(folder / "config.json")
+    if "format_version" not in content:
+        return None
+    require_readable(content, folder)
     return content.get("kind")
 
 

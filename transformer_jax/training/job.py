@@ -23,7 +23,7 @@ from transformer_jax.parallel.hosts import on_leader
 from transformer_jax.parallel.strategies import Strategy, choose_strategy
 from transformer_jax.storage.checkpoints import Record, Saver
 from transformer_jax.storage.description import Description, read_description, start_id
-from transformer_jax.storage.loading import is_pretrained, load_bundle
+from transformer_jax.storage.loading import load_bundle
 from transformer_jax.training import workdir
 from transformer_jax.training.fine_tuning import adopted_settings, with_adopted
 from transformer_jax.training.loop import Loop
@@ -68,7 +68,7 @@ def run_training(config: Config, folder: epath.Path) -> None:
         config = resumed.config
     elif config.train.init_from:
         start = load_bundle(config.train.init_from)
-        adopted = adopted_settings(config, start, is_pretrained(config.train.init_from))
+        adopted = adopted_settings(config, start)
         config = with_adopted(config, adopted)
         logger.info(f"Fine-tuning with {config.train.optimizer} at a peak rate of {config.train.learning_rate or 'the paper'}.")
     strategy = choose_strategy(config, all_devices)

@@ -9,9 +9,8 @@ import jax
 from transformer_jax.config import Config
 from transformer_jax.model.parameters import flatten, parameter_shapes
 from transformer_jax.parallel.strategies import check_mesh, cuts
-from transformer_jax.storage.loading import load_bundle
 from transformer_jax.training.costs import CHIPS, Chip, chip_of, flops_per_token
-from transformer_jax.training.fine_tuning import adopted_settings, with_adopted
+from transformer_jax.training.fine_tuning import as_it_will_run
 from transformer_jax.training.step import initial_state, micro_batch_rows
 from transformer_jax.training.topology import compiled_memory, slice_devices
 
@@ -104,10 +103,7 @@ def _advice(config: Config, plan: dict[str, Any]) -> list[str]:
 
 def plan_run(config: Config, topology: str, devices: int, utilisation: float) -> dict[str, Any]:
     """With a topology, the TPU compiler gives the memory and says whether it fits."""
-    if config.train.init_from:
-        start = load_bundle(config.train.init_from)
-        config = with_adopted(config, adopted_settings(config, start, pretrained=False))
-    config = config.sized()
+    config = as_it_will_run(config)
     chips = slice_devices(topology) if topology else []
     devices = len(chips) or devices or math.lcm(8, config.parallel.fsdp * config.parallel.tensor)
     check_mesh(config, devices)

@@ -21,12 +21,10 @@ _IMMATERIAL |= {"dropout", "attention_dropout", "activation_dropout"}
 
 
 def _meaning(config: ModelConfig) -> dict[str, Any]:
-    """The fields that matter, with `0` and `auto` spelt out."""
-    spelt = {"d_k": config.key_size, "d_v": config.value_size, "num_kv_heads": config.kv_heads}
-    fields = dataclasses.asdict(config) | spelt | {"final_norm": "on" if config.has_final_norm else "off"}
+    """The fields that bear on what the weights compute."""
     unused = set() if config.positions in ("sinusoidal", "rotary") else {"sinusoid_layout", "position_base"}
     unused |= set() if config.positions == "relative" else {"relative_buckets", "relative_max_distance"}
-    return {name: value for name, value in fields.items() if name not in _IMMATERIAL | unused}
+    return {name: value for name, value in config.spelt_out().items() if name not in _IMMATERIAL | unused}
 
 
 def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
