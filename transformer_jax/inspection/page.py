@@ -1,0 +1,100 @@
+"""A trace as one HTML page that needs nothing else. The data is gathered here, and the scripts in `assets` draw it."""
+
+import base64
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jinja2
+import numpy as np
+
+from transformer_jax.config.fields import require
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.inspection import geometry
+from transformer_jax.inspection.geometry import Arrays
+from transformer_jax.inspection.words import characters, readable
+from transformer_jax.model.parameters import count_parameters
+from transformer_jax.model.transformer import Transformer
+
+MAX_TOKENS = 128
+TEMPERATURES = (0.1, 0.25, 0.5, 0.7, 1.0, 1.3, 1.6, 2.0, 3.0, 5.0)
+_TOP = 10
+_ATTENTIONS = {"encoder": "encoder.self_attention", "decoder": "decoder.self_attention", "cross": "decoder.cross_attention"}
+
+
+def _packed(array: Any, dtype: str = "float32") -> dict[str, Any]:
+    """An array in base64. int8 is scaled to each last two axes' largest value, and is only ever shown as colour."""
+    array = np.asarray(array)
+    if dtype == "int8":
+        array = np.round(127 * array / np.maximum(abs(array).max((-2, -1), keepdims=True), 1e-12))
+    elif dtype == "float16":
+        array = array.clip(-65504, 65504)
+    return {"dtype": dtype, "shape": array.shape, "base64": base64.b64encode(array.astype(dtype).tobytes()).decode()}
+
+
+def _attention(trace: Arrays, name: str) -> dict[str, Any]:
+    return {
+        "mask": _packed(trace[f"{name}.mask"][0], "uint8"),
+        **{part: _packed(trace[f"{name}.{part}"], "float16") for part in ("scores", "weights")},
+        **{part: _packed(trace[f"{name}.{part}"], "int8") for part in ("queries", "keys", "values")},
+    }
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _top_logits(model: Transformer, variables: Any, stream: jax.Array) -> tuple[jax.Array, ...]:
+    """The best logits less the very best, and the exact normaliser of those at each temperature."""
+    logits = model.bind(variables).early_logits(stream.astype(model.config.dtype))
+    logits -= logits.max(-1, keepdims=True)
+    normalisers = jax.lax.map(lambda temperature: jax.nn.logsumexp(logits / temperature, -1), np.float32(TEMPERATURES))
+    return *jax.lax.top_k(logits, min(_TOP, logits.shape[-1])), normalisers.T
+
+
+def _softmax(runtime: Runtime, trace: Arrays) -> dict[str, Any]:
+    layers = [_top_logits(runtime.model, runtime.weights().variables, x) for x in geometry.streams(trace, "decoder")]
+    logits, ids, normalisers = map(np.stack, zip(*layers, strict=True))
+    unique, indices = np.unique(ids, return_inverse=True)
+    return {
+        "temperatures": TEMPERATURES,
+        "pieces": readable(runtime.tokenizer, unique),
+        "best": _packed(indices.reshape(ids.shape), "int32"),
+        "logits": logits,
+        "normalisers": normalisers,
+    }
+
+
+def _stack(runtime: Runtime, trace: Arrays, stack: str) -> dict[str, Any]:
+    ids = trace[f"{stack}.ids"]
+    updates = {name: f"{stack}.{name}_update" for name in ("self_attention", "cross_attention", "feed_forward")}
+    return {
+        "ids": ids.tolist(),
+        "tokens": readable(runtime.tokenizer, ids),
+        "characters": characters(runtime.tokenizer, ids),
+        "context": geometry.context(trace, stack),
+        "stream": np.linalg.norm(geometry.streams(trace, stack), axis=-1),
+        "updates": {name: np.linalg.norm(trace[key], axis=-1) for name, key in updates.items() if key in trace},
+    }
+
+
+def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequence[str], title: str) -> str:
+    config = runtime.config.model
+    stacks = ["encoder", "decoder"] if config.has_encoder else ["decoder"]
+    longest = max(len(trace[f"{stack}.ids"]) for stack in stacks)
+    require(longest <= MAX_TOKENS, f"The text has {longest} tokens, and a page shows at most {MAX_TOKENS}.", "Shorten it.")
+    data = {
+        "stacks": {stack: _stack(runtime, trace, stack) for stack in stacks},
+        "embeddings": geometry.embeddings(runtime, trace[f"{stacks[0]}.ids"], words),
+        "positions": geometry.positions(runtime, stacks[0]),
+        "attention": {kind: _attention(trace, name) for kind, name in _ATTENTIONS.items() if f"{name}.mask" in trace},
+        "compared": other and geometry.shared_words(runtime, trace, other, stacks[0]),
+        "softmax": _softmax(runtime, trace),
+    }
+    data = jax.tree.map(lambda leaf: _packed(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf, data)
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("transformer_jax.inspection", "assets"), autoescape=True)
+    return environment.get_template("page.html").render(
+        data=data,
+        model=config,
+        title=title or "a Transformer",
+        parameters=count_parameters(config),
+        texts=[runtime.tokenizer.decode(trace[f"{stack}.ids"].tolist()) for stack in stacks],
+    )
