@@ -38,8 +38,8 @@ _MULTI30K: Preset = {
     },
     "data": {"corpus": "multi30k", "vocab_size": 6000, "max_length": 64},
     "train": {
-        "steps": 2100, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
-        "schedule": "linear", "warmup_steps": 150, "log_every": 25, "eval_every": 700, "checkpoint_every": 350,
+        "steps": 1650, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "schedule": "linear", "warmup_steps": 150, "log_every": 25, "eval_every": 550, "checkpoint_every": 275,
     },
     "decode": {"beam_size": 5, "length_penalty": 1.0},
 }
