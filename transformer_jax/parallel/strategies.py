@@ -84,9 +84,9 @@ class Strategy(abc.ABC):
     def compile(self, step: Step, donate: bool = False) -> Any:
         """A compiled `(state, batch) -> (state, results)`. With `donate` the new state takes the old one's memory."""
 
-    def lower(self, step: Step, state: Any, batch: Any) -> Any:
-        """The step for shapes alone, on devices that need not exist."""
-        return self.compile(step, donate=True).lower(state, batch)
+    def for_shapes(self, step: Step) -> Any:
+        """The compiled step as a `jax.jit`, which can be lowered for devices that do not exist."""
+        return jax.jit(self.compile(step), donate_argnums=0)
 
     def to_global(self, state: Any) -> Any:
         """A step's state as arrays that span all hosts, which is what a checkpoint needs."""
@@ -110,8 +110,12 @@ class Pmap(Strategy):
         return jax.device_put(batch, NamedSharding(self.mesh.local_mesh, PartitionSpec("data")))
 
     def compile(self, step: Step, donate: bool = False) -> Any:
+        def on_device(state: Any, batch: Any) -> tuple[Any, Any]:
+            return step(state, batch, lambda value: jax.lax.psum(value, "data"))
+
+        on_device.__name__ = step.__name__  # For profiles and compilation logs.
         return jax.pmap(
-            lambda state, batch: step(state, batch, lambda value: jax.lax.psum(value, "data")),
+            on_device,
             axis_name="data",
             in_axes=(None, 0),
             out_axes=None,

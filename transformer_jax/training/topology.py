@@ -61,7 +61,7 @@ def compiled_memory(config: Config, devices: Sequence[Any]) -> tuple[bool, int |
     strategy = choose_strategy(config, devices)
     steps = Steps.fitted(config, strategy)
     try:
-        compiled = strategy.lower(steps.train, *abstract_inputs(steps, strategy)).compile()
+        compiled = strategy.for_shapes(steps.train).lower(*abstract_inputs(steps, strategy)).compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

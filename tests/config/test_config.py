@@ -1,0 +1,39 @@
+import pytest
+
+from transformer_jax.config import Config, ModelConfig, UserError, preset
+from transformer_jax.config.presets import PRESETS
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_survives_being_saved(name):
+    assert Config.from_dict(preset(name).to_dict()) == preset(name)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model.num_heads": 7}, "model.num_heads=7"),
+        ({"model.num_kv_heads": 3}, "model.num_kv_heads=3"),
+        ({"model.positions": "rotary", "model.d_k": 7}, "model.d_k=7"),
+        ({"model.feed_forward": False, "model.activation_dropout": 0.1}, "model.activation_dropout"),
+        ({"model.dropout": "nan"}, "model.dropout"),
+        ({"model.positions": "rotory"}, "Did you mean rotary"),
+        ({"model.d_modle": 8}, "Did you mean model.d_model"),
+        ({"train.steps": 1.5}, "whole number"),
+        ({"parallel.fsdp": 2}, "strategy=mesh"),
+        ({"parallel.num_processes": 2}, "coordinator"),
+        ({"decode.beam_size": 10**6}, "from 1 to 256"),
+    ],
+)
+def test_nonsense_is_refused_by_name(changes, named):
+    with pytest.raises(UserError, match=named):
+        Config().override(changes)
+
+
+def test_a_group_made_directly_is_checked_too():
+    with pytest.raises(UserError, match=r"model\.d_model"):
+        ModelConfig(d_model=0)
+
+
+def test_files_replace_the_presets_corpus():
+    assert preset("multi30k").override({"data.train_source": "a"}).data.corpus == "files"

@@ -1,0 +1,71 @@
+import logging
+import os
+import shutil
+import sys
+import tempfile
+
+import pytest
+
+# Set before JAX loads, and inherited by the processes that tests start. Compiling is most of the suite's time.
+_SCRATCH = os.environ.setdefault("TRANSFORMER_JAX_TEST_SCRATCH", _OWN := tempfile.mkdtemp(prefix="transformer_jax"))
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.update(
+    JAX_NUM_CPU_DEVICES="4",
+    JAX_DEFAULT_MATMUL_PRECISION="highest",
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
+    JAX_COMPILATION_CACHE_DIR=os.environ.get("JAX_COMPILATION_CACHE_DIR") or f"{_SCRATCH}/compiled",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
+    TRANSFORMER_JAX_CACHE=_SCRATCH,
+)
+
+import hypothesis  # noqa: E402
+
+from tests import helpers  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_OWN, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _log_everything():
+    logging.getLogger("transformer_jax").setLevel(logging.INFO)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process, and insists on its exit status."""
+    from transformer_jax.cli.main import main
+
+    def run(*arguments, status=0, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", helpers.piped(stdin))
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert code == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A translation config that trains in a moment. An epoch is about six steps."""
+    return helpers.tiny_config(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def translator():
+    import transformer_jax
+
+    return transformer_jax.load(helpers.TRANSLATOR)
+
+
+@pytest.fixture(scope="session")
+def language_model():
+    import transformer_jax
+
+    return transformer_jax.load(helpers.LANGUAGE_MODEL)

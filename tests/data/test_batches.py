@@ -1,0 +1,71 @@
+import itertools
+
+import jax
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from transformer_jax.data import rows as rows_module
+from transformer_jax.data.batches import Cursor, evaluation_batches, row_layout, training_batches
+from transformer_jax.data.packing import pack
+from transformer_jax.data.rows import PairRows, TextRows
+from transformer_jax.data.token_cache import Ragged
+
+START = 999
+
+
+def numbered_pairs(count):
+    """Every token of pair n is n, the id 0 included."""
+    source, target = (Ragged.from_lists([[n] * (1 + n * step % 7) for n in range(count)]) for step in (3, 5))
+    return PairRows(target, 16, START, source)
+
+
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1), st.integers(20, 64))
+def test_packing_places_every_pair_once_and_overfills_no_row(lengths, room):
+    sources, targets = np.array(lengths).T
+    rows = pack(sources, targets, room)
+    assert sorted(itertools.chain(*rows)) == list(range(len(lengths)))
+    assert all(row and sources[row].sum() <= room and targets[row].sum() <= room for row in rows)
+
+
+def test_an_epoch_has_every_pair_once_in_an_order_of_its_own(monkeypatch):
+    monkeypatch.setattr(rows_module, "WINDOW", 32)
+    rows = numbered_pairs(100)
+
+    def order(seed, epoch):
+        return [pair for window in range(rows.windows) for row in rows.plan(seed, epoch, window) for pair in row]
+
+    assert sorted(order(0, 0)) == sorted(order(0, 1)) == list(range(100))
+    assert order(0, 0) != order(0, 1) != order(1, 1)
+
+
+def test_both_sides_of_a_segment_are_one_pair_and_the_inputs_are_shifted():
+    seen = []
+    for batch in evaluation_batches(numbered_pairs(13), 2, row_layout(2, 3, 1)):
+        for source, target, labels in (jax.tree.map(lambda x, i=i: x[i], batch[:3]) for i in np.ndindex(batch.rows.shape)):
+            for segment in range(1, target.segments.max() + 1):
+                own = target.segments == segment
+                (n,) = {*source.tokens[source.segments == segment], *labels[own]}
+                assert target.tokens[own].tolist() == [START] + [n] * (n * 5 % 7)
+                assert target.positions[own].tolist() == list(range(own.sum()))
+                seen.append(n)
+    assert sorted(seen) == list(range(13))
+
+
+def test_a_cursor_resumes_the_same_batches_on_any_split_over_hosts(monkeypatch):
+    monkeypatch.setattr(rows_module, "WINDOW", 16)
+    rows = numbered_pairs(40)
+    whole = list(itertools.islice(training_batches(rows, 0, Cursor(), 4, row_layout(4, 1, 4)), 9))
+    assert whole[-1][1].epoch >= 2
+    for (_, cursor), (batch, _) in itertools.pairwise(whole):
+        second_host, _ = next(training_batches(rows, 0, cursor, 4, row_layout(4, 2, 2)[1:]))
+        np.testing.assert_array_equal(second_host.labels[0, 0], batch.labels[0, 0, 2:])
+
+
+def test_documents_share_rows_but_not_segments():
+    rows = TextRows(Ragged.from_lists([[1, 2, 3], [4, 5, 6, 7]]), 5, START)
+    _, target, labels = rows.fill(rows.plan(None, 0, 0))
+    assert labels.tolist() == [[1, 2, 3, 4, 5], [6, 7, 0, 0, 0]]
+    assert target.tokens.tolist() == [[START, 1, 2, START, 4], [5, 6, 0, 0, 0]]
+    assert target.segments.tolist() == [[1, 1, 1, 2, 2], [1, 1, 0, 0, 0]]
+    assert target.positions.tolist() == [[0, 1, 2, 0, 1], [0, 1, 0, 0, 0]]

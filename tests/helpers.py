@@ -1,0 +1,128 @@
+import hashlib
+import io
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+
+from transformer_jax.config import Config, ModelConfig, preset
+from transformer_jax.config.tree import differences
+from transformer_jax.data.demo import demo_pairs
+from transformer_jax.model.parameters import flatten, parameter_shapes
+from transformer_jax.storage.loading import load_bundle
+
+ROOT = pathlib.Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures" / "format_1"
+TRANSLATOR, LANGUAGE_MODEL = FIXTURES / "run", FIXTURES / "export"
+
+
+def small_model(**changes):
+    sizes = {"encoder_layers": 1, "decoder_layers": 2, "d_model": 16, "d_ff": 24, "num_heads": 4, "vocab_size": 23}
+    return ModelConfig(**sizes | {"max_positions": 64, "relative_buckets": 8, "relative_max_distance": 12} | changes)
+
+
+def random_parameters(config, seed=0):
+    """Unlike fresh ones, these have no scale of 1 or bias of 0 to hide a mistake. A name always gets the same values."""
+
+    def one(path, leaf):
+        rng = np.random.default_rng([seed, *jax.tree_util.keystr(path).encode()])
+        return (rng.normal(size=leaf.shape) * 0.25 + (path[-1].key == "scale")).astype(np.float32)
+
+    return jax.tree.map_with_path(one, parameter_shapes(config))
+
+
+def write_lines(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def write_pairs(folder, name, pairs):
+    return [write_lines(folder / f"{name}.{side}", lines) for side, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True)]
+
+
+def tiny_config(folder):
+    train, dev = write_pairs(folder, "train", demo_pairs("train")[:50]), write_pairs(folder, "dev", demo_pairs("dev")[:13])
+    files = dict(zip(("train_source", "train_target", "dev_source", "dev_target"), map(str, train + dev), strict=True))
+    return Config.from_dict(
+        {
+            "model": {"encoder_layers": 1, "decoder_layers": 1, "d_model": 16, "d_ff": 16, "num_heads": 2},
+            "data": files | {"vocab_size": 300, "max_length": 32},
+            "train": {"steps": 20, "batch_tokens": 128, "learning_rate": 0.01, "warmup_steps": 5, "log_every": 1}
+            | {"eval_every": 10, "checkpoint_every": 5, "bleu_sentences": 0, "average_last": 0},
+            "parallel": {"cpu_devices": 2},
+        }
+    )
+
+
+def as_flags(config):
+    return [f"--{name}={new}" for name, (_, new) in differences(preset("base"), config).items()]
+
+
+def start(*arguments, env=None, python=("-m", "transformer_jax"), **options):
+    """Starts a command in a process of its own."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    command = [sys.executable, *python, *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | (env or {}), **pipes | options)
+
+
+def finish(process, status=0, timeout=240, input=None):
+    try:
+        out, err = process.communicate(input, timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def wait_until(condition, *processes, timeout=240):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def piped(content):
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(content)))
+
+
+def metrics(folder, name="loss"):
+    path = folder / "metrics.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [(row["step"], row[name]) for row in map(json.loads, lines) if name in row]
+
+
+def steps_saved(folder):
+    return sorted(int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdecimal())
+
+
+def weights(folder, step=None):
+    return flatten(load_bundle(folder, step).parameters)
+
+
+def checksums(folder, step):
+    """Of the weights and the optimizer's state."""
+    return json.loads((folder / "checkpoints" / str(step) / "record" / "record.json").read_text())["checksums"]
+
+
+def snapshot(folder):
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(folder, other, step):
+    assert checksums(folder, step) == checksums(other, step)
+    np.testing.assert_equal(weights(folder, step), weights(other, step))
+    assert metrics(folder) == metrics(other)

@@ -1,0 +1,91 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.helpers import random_parameters, small_model
+from transformer_jax.config import UserError, preset
+from transformer_jax.model import Sequences, Transformer, count_parameters, init_parameters, to_variables
+from transformer_jax.ops.dropout import row_keys
+
+SOURCE, TARGET = Sequences.from_lists([[3, 4, 5, 6]] * 2), Sequences.from_lists([[2, 7, 8]] * 2)
+
+
+def hidden(config, keys=None, target=TARGET):
+    variables = to_variables(random_parameters(config), config)
+    return jax.jit(lambda v: Transformer(config).bind(v).hidden(target, SOURCE, keys))(variables)
+
+
+def test_base_has_the_papers_parameters():
+    assert count_parameters(preset("base").sized(37000).model) == 63_082_496
+
+
+@pytest.mark.parametrize("tokens", [[23], [-1], [1] * 65])
+def test_an_id_or_position_outside_its_table_is_an_error(tokens):
+    config = small_model(positions="learned", encoder_layers=0)
+    with pytest.raises(UserError, match="outside its table"):
+        Transformer(config).apply(to_variables(random_parameters(config), config), Sequences.from_lists([tokens]))
+
+
+def test_under_jit_an_id_outside_the_table_gives_nan_rather_than_a_neighbour():
+    config = small_model(encoder_layers=0)
+    variables = to_variables(random_parameters(config), config)
+    assert np.isnan(jax.jit(Transformer(config).apply)(variables, Sequences.from_lists([[23]]))).all()
+
+
+def test_scanning_and_rematerialising_change_neither_values_nor_gradients_nor_dropout():
+    def run(**changes):
+        config, keys = small_model(**changes), row_keys(0, 1, jnp.arange(2))
+
+        def loss(parameters):
+            return (Transformer(config).bind(to_variables(parameters, config)).hidden(TARGET, SOURCE, keys) ** 3).mean()
+
+        return jax.jit(jax.value_and_grad(loss))(random_parameters(config))
+
+    plain = run()
+    for other in run(scan_layers=True, remat=True), run(remat=True):
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), plain, other)
+
+
+@pytest.mark.parametrize("rate", ["dropout", "attention_dropout", "activation_dropout"])
+def test_each_dropout_acts_only_in_training_and_differs_between_rows(rate):
+    config = small_model(**{"dropout": 0.0, rate: 0.5})
+    np.testing.assert_array_equal(hidden(config), hidden(small_model(dropout=0.0)))
+    first, second = hidden(config, row_keys(0, 1, jnp.arange(2)))
+    assert abs(first - second).max() > 0.01
+
+
+def test_bfloat16_is_near_float32_and_takes_its_positions_from_float32():
+    np.testing.assert_allclose(np.float32(hidden(small_model(dtype="bfloat16"))), hidden(small_model()), atol=0.1)
+    config = small_model(dtype="bfloat16", encoder_layers=0, decoder_layers=1)
+    variables = jax.tree.map(np.zeros_like, to_variables(random_parameters(config), config))
+    far = Sequences(np.array([[0]]), np.array([[1]]), np.array([[2001]]))
+    _, sown = jax.jit(lambda v: Transformer(config).apply(v, far, mutable="intermediates"))(variables)
+    angles = 2001 / 10000 ** (np.arange(8) / 8)
+    exact = np.stack([np.sin(angles), np.cos(angles)], 1).ravel()
+    np.testing.assert_allclose(np.float32(sown["intermediates"]["decoder"]["input"][0][0, 0]), exact, atol=2**-8)
+
+
+def test_initial_weights_follow_their_scheme():
+    def fresh(**changes):
+        config = small_model(encoder_layers=0, d_model=64, vocab_size=200, **changes)
+        parameters = jax.jit(lambda: init_parameters(config))()
+        query = parameters["decoder"]["layers"]["self_attention"]["query"]["kernel"]
+        assert not np.allclose(query[0], query[1])
+        return np.array([np.std(parameters["tokens"]), np.std(query)])
+
+    np.testing.assert_allclose(fresh(), [1 / 8, 1 / 8], rtol=0.03)
+    np.testing.assert_allclose(fresh(init="gpt2"), [0.02, 0.02], rtol=0.03)
+    # The scales that are switched off, 8 and 1/4, move into the weights.
+    np.testing.assert_allclose(fresh(init="compensated", embedding_scale=False, attention_scale=False), [1, 1 / 32], rtol=0.03)
+
+
+def test_a_long_context_keeps_no_attention_matrix_for_the_backward_pass():
+    config = small_model(encoder_layers=0)
+    target = Sequences.from_lists([[1] * 4096])
+
+    def backward(parameters):
+        return jax.vjp(lambda p: Transformer(config).apply(to_variables(p, config), target), parameters)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(backward, random_parameters(config)))
+    assert kept and not [x.shape for x in kept if x.size >= 4096**2 and x.dtype != bool]

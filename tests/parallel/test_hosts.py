@@ -1,0 +1,69 @@
+"""Real processes on 127.0.0.1."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+
+import transformer_jax
+from tests.helpers import TRANSLATOR, as_flags, finish, free_port, metrics, start, steps_saved, wait_until, write_pairs
+from transformer_jax.data.demo import demo_pairs
+
+
+@pytest.fixture
+def two_hosts():
+    started = []
+
+    def begin(*arguments, own=((), ())):
+        shared = [f"--parallel.coordinator=127.0.0.1:{free_port()}", "--parallel.num_processes=2"]
+        started.extend(start(*arguments, *shared, f"--parallel.process_id={n}", *own[n]) for n in range(2))
+        return started[-2:]
+
+    yield begin
+    for process in started:
+        process.kill()
+
+
+def test_a_run_moves_between_one_device_hosts_a_mesh_and_pmap_and_a_signal_stops_all_hosts(tiny, tmp_path, two_hosts):
+    run, config = tmp_path / "moved", tiny.override({"train.eval_every": 0, "train.checkpoint_every": 0})
+    mesh = {"parallel.cpu_devices": 4, "parallel.strategy": "mesh", "parallel.fsdp": 2, "parallel.tensor": 2}
+    transformer_jax.train(config.override(mesh | {"train.steps": 2}), run)
+
+    hosts = two_hosts("train", f"--workdir={run}", *as_flags(config), "--train.steps=100000")
+    wait_until(lambda: len(metrics(run)) > 3, *hosts)
+    hosts[1].send_signal(signal.SIGTERM)
+    messages = [finish(host, 75)[1] for host in hosts]
+    stop = steps_saved(run)[-1]
+    assert all(f"Stopped at step {stop}," in message for message in messages)
+
+    transformer_jax.train(config.override({"parallel.cpu_devices": 1, "train.steps": stop + 2}), run)
+    for host in two_hosts("train", f"--workdir={run}", *as_flags(config.override(mesh)), "--parallel.cpu_devices=2", f"--train.steps={stop + 4}"):
+        finish(host)
+    transformer_jax.train(config.override({"train.steps": stop + 6}), run)
+
+    transformer_jax.train(config.override({"train.steps": stop + 6}), tmp_path / "plain")
+    np.testing.assert_allclose(metrics(run), metrics(tmp_path / "plain"), rtol=2e-3)
+    assert len({tokens for _, tokens in metrics(run, "dev_tokens")}) == 1  # All 13 dev pairs, and each once.
+
+
+def test_when_one_host_is_killed_the_other_exits_within_a_minute(tiny, tmp_path, two_hosts):
+    flags = as_flags(tiny.override({"train.eval_every": 0, "train.checkpoint_every": 0, "train.steps": 10**6}))
+    leader, worker = two_hosts("train", f"--workdir={tmp_path}", *flags)
+    wait_until(lambda: metrics(tmp_path), leader, worker)
+    worker.kill()
+    leader.communicate(timeout=60)
+    assert leader.returncode not in (0, 75)
+
+
+def test_a_workdir_that_the_hosts_do_not_share_is_refused(tiny, tmp_path, two_hosts):
+    for host in two_hosts("train", *as_flags(tiny), own=[[f"--workdir={tmp_path / name}"] for name in "ab"]):
+        assert "Process 1 does not see" in finish(host, 2)[1]
+
+
+def test_thirteen_sentences_in_batches_of_eight_on_two_hosts_are_each_scored_once(tmp_path, two_hosts, cli):
+    source, reference = write_pairs(tmp_path, "test", demo_pairs("test")[:13])
+    command = ["evaluate", f"--model={TRANSLATOR}", f"--source={source}", f"--reference={reference}", "--batch_size=8", "--json"]
+    first, second = (finish(host)[0] for host in two_hosts(*command))
+    assert json.loads(first) == json.loads(cli(*command).out) and json.loads(first)["sentences"] == 13
+    assert not second
