@@ -11,7 +11,9 @@ import time
 import jax
 import numpy as np
 
-from transformer_jax.config import Config, ModelConfig, preset
+from transformer_jax.config import Config, DataConfig, ModelConfig, preset
+from transformer_jax.files import to_path
+from transformer_jax.storage.description import Bundle, read_description
 from transformer_jax.config.tree import differences
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.model.parameters import flatten, parameter_shapes
@@ -126,3 +128,24 @@ def assert_same_run(folder, other, step):
     assert checksums(folder, step) == checksums(other, step)
     np.testing.assert_equal(weights(folder, step), weights(other, step))
     assert metrics(folder) == metrics(other)
+
+
+_T5 = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "biases": False, "d_k": 6, "d_v": 6}
+_T5 |= {"attention_scale": False, "embedding_scale": False}
+_DECODER = {"encoder_layers": 0, "norm_placement": "pre", "embedding_scale": False}
+FAMILIES = {
+    "marian": {},
+    "t5": _T5 | {"output_scale": 0.25},
+    "t5 v1.1": _T5 | {"activation": "geglu_tanh", "tie_embeddings": False},
+    "gpt2": _DECODER | {"positions": "learned", "activation": "gelu_tanh"},
+    "llama": _DECODER
+    | {"positions": "rotary", "sinusoid_layout": "split", "norm": "rms", "activation": "swiglu", "biases": False}
+    | {"num_kv_heads": 2, "tie_embeddings": False, "position_base": 500.0},
+}
+
+
+def random_bundle(**changes):
+    """Random weights, with the tokenizer of one of the stored models."""
+    tokenizer = read_description(to_path(LANGUAGE_MODEL if changes.get("encoder_layers") == 0 else TRANSLATOR)).tokenizer
+    model = small_model(vocab_size=tokenizer.size, **changes)
+    return Bundle(Config(model, DataConfig(max_length=64)), tokenizer, random_parameters(model))

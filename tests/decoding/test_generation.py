@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests import reference
+from transformer_jax.decoding.generation import encode_prompt, window_start
+from transformer_jax.decoding.sampling import Sampling, sample
+
+PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        (Sampling(), PROBABILITIES),
+        (Sampling(temperature=0.5), PROBABILITIES**2),
+        (Sampling(temperature=0), [0, 1, 0, 0, 0]),
+        (Sampling(top_k=2), [0, 0.4, 0, 0.25, 0]),
+        (Sampling(top_p=0.7), [0, 0.4, 0, 0.25, 0.2]),
+        (Sampling(top_k=99, top_p=0.01), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_samples_follow_their_distribution(how, expected):
+    draws = jax.jit(jax.vmap(lambda key: sample(np.log(PROBABILITIES), key, how)))(jax.random.split(jax.random.key(0), 4000))
+    for count, share in zip(np.bincount(draws, minlength=5), expected / np.sum(expected), strict=True):
+        assert stats.binomtest(count, 4000, share).pvalue > 1e-3
+
+
+def test_greedy_generation_is_the_references_also_past_the_context(language_model):
+    runtime, prompt = language_model._runtime, "the cat sat on"
+    ids, context = encode_prompt(runtime, prompt), language_model.config.data.max_length
+    for _ in range(2 * context):
+        window = ids[window_start(len(ids), context) :]
+        ids.append(int(reference.logits(runtime.config.model, runtime.bundle.parameters, window)[-1].argmax()))
+    assert prompt + language_model.generate(prompt, max_new_tokens=2 * context, temperature=0) == runtime.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_short_and_a_long_prompt_together_continue_as_each_alone(language_model, temperature):
+    prompts, options = ["the", "one old dog saw the cat because two birds helped the", ""], {"max_new_tokens": 30}
+    together = language_model.generate(prompts, temperature=temperature, **options)
+    assert together == [language_model.generate(prompt, temperature=temperature, **options) for prompt in prompts]
+
+
+def test_seeds_and_repeated_prompts_give_other_samples(language_model):
+    first, second = language_model.generate(["the"] * 2, max_new_tokens=30)
+    assert first != second and first != language_model.generate("the", max_new_tokens=30, seed=1)
+
+
+def test_the_stream_comes_in_parts_that_add_up(language_model):
+    parts = []
+    whole = language_model.generate("the", max_new_tokens=30, temperature=3, stream=parts.append)
+    assert len(parts) > 10 and "".join(parts) == whole

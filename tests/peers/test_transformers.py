@@ -1,0 +1,141 @@
+"""Real pretrained weights, and our exports, against Transformers in float32."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import sentencepiece
+
+import transformer_jax
+from tests.helpers import FAMILIES, TRANSLATOR, random_bundle
+from transformer_jax.api import Model
+from transformer_jax.data.demo import demo_pairs
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.storage.huggingface.exporting import export_huggingface
+
+pytestmark = pytest.mark.peers
+
+TEXTS = ["The player in the penalty box scored a", "!Wow! 3 naïve cafés… 😀\n\n  The end"]
+PAIRS = [
+    ("translate English to German: The house is wonderful.", "Das Haus ist wunderbar."),
+    ("translate English to German: " + "A man in a blue shirt is standing on a ladder, " * 12, "Ein Mann steht auf 3 Leitern."),
+]
+
+
+def peer(name, translates):
+    import torch
+    import transformers
+
+    torch.set_grad_enabled(False)
+    kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+def picked(logits, labels):
+    return logits[0].log_softmax(-1)[range(len(labels)), labels].numpy()
+
+
+def assert_same_language_model(ours, name, texts):
+    import torch
+
+    theirs, tokenizer = peer(name, translates=False)
+    for text, scores in zip(texts, ours.score(texts, per_token=True), strict=True):
+        ids = [theirs.config.bos_token_id, *tokenizer(text, add_special_tokens=False).input_ids]
+        np.testing.assert_allclose(scores, picked(theirs(torch.tensor([ids])).logits, ids[1:]), atol=1e-3)
+    for text, continuation in zip(texts, ours.generate(texts, max_new_tokens=16, temperature=0), strict=True):
+        output = theirs.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=16, do_sample=False)
+        assert text + continuation == tokenizer.decode(output[0], skip_special_tokens=True)
+    return theirs, tokenizer
+
+
+def assert_same_translator(ours, name, pairs):
+    theirs, tokenizer = peer(name, translates=True)
+    greedy = Translator(ours._runtime, ours.config.override({"decode.beam_size": 1, "decode.extra_length": 10}).decode)
+    for source, target in pairs:
+        inputs = tokenizer(source, text_target=target, return_tensors="pt")
+        np.testing.assert_allclose(ours.score(target, source, per_token=True), picked(theirs(**inputs).logits, inputs.labels[0]), atol=1e-3)
+        output = theirs.generate(inputs.input_ids, num_beams=1, do_sample=False, max_new_tokens=inputs.input_ids.shape[1] + 10)[0]
+        (((ids, _),),) = greedy.search(encode_sources(ours._runtime, [source], ""))
+        assert ids == [token for token in output[1:].tolist() if token != tokenizer.eos_token_id]
+        assert greedy([source])[0][0].text == tokenizer.decode(output, skip_special_tokens=True).strip()
+    return theirs, tokenizer
+
+
+def assert_same_trace(trace, output, attentions):
+    for name, layers in attentions.items():
+        np.testing.assert_allclose(trace[f"{name}.weights"], np.concatenate(layers), atol=1e-4)
+    np.testing.assert_allclose(trace["probabilities"], output.logits[0].softmax(-1), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_language_model_scores_generates_and_traces_alike(name):
+    ours = transformer_jax.load(name)
+    theirs, tokenizer = assert_same_language_model(ours, name, TEXTS)
+    if "gpt2" in name:
+        output = theirs(**tokenizer(TEXTS[0], return_tensors="pt"), output_attentions=True)
+        assert_same_trace(ours.trace(TEXTS[0]), output, {"decoder.self_attention": output.attentions})
+        assert np.isfinite(scores := ours.score("!<|endoftext|>!", per_token=True)).all() and len(scores) == 3
+        longest = ours.trace(" word" * 64)
+        assert len(longest.tokens) == 64 and len(longest.page().encode()) < 10_000_000
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_a_real_t5_scores_translates_and_traces_alike(name):
+    ours = transformer_jax.load(name)
+    theirs, tokenizer = assert_same_translator(ours, name, [(source.strip(), target) for source, target in PAIRS])
+    output = theirs(**tokenizer(PAIRS[0][0], text_target=PAIRS[0][1], return_tensors="pt"), output_attentions=True)
+    attentions = {
+        "encoder.self_attention": output.encoder_attentions,
+        "decoder.self_attention": output.decoder_attentions,
+        "decoder.cross_attention": output.cross_attentions,
+    }
+    assert_same_trace(ours.trace(*PAIRS[0]), output, attentions)
+
+
+def test_marian_as_opus_mt_lays_it_out(tmp_path):
+    """Random weights, with real SentencePiece files for each side, a language tag and a pad that is likeliest."""
+    import torch
+    import transformers
+
+    pieces = ["</s>", "<unk>", ">>pt<<"]
+    for name, lines in zip(("source.spm", "target.spm"), zip(*demo_pairs("dev"), strict=True), strict=True):
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=model, vocab_size=60, minloglevel=2)
+        (tmp_path / name).write_bytes(model.getvalue())
+        pieces += sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).id_to_piece(list(range(3, 60)))
+    ids = {piece: number for number, piece in enumerate(dict.fromkeys([*pieces, "<pad>"]))}
+    (tmp_path / "vocab.json").write_text(json.dumps(ids))
+    transformers.MarianTokenizer(*(str(tmp_path / name) for name in ("source.spm", "target.spm", "vocab.json"))).save_pretrained(tmp_path)
+
+    torch.manual_seed(0)
+    pad, sizes = ids["<pad>"], {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
+    config = transformers.MarianConfig(
+        vocab_size=len(ids), d_model=32, activation_function="swish", scale_embedding=True, init_std=0.3, eos_token_id=0,
+        pad_token_id=pad, decoder_start_token_id=pad, forced_eos_token_id=None,
+        **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
+    )  # fmt: skip
+    model = transformers.MarianMTModel(config)
+    model.final_logits_bias.normal_()[0, pad] = 10
+    model.generation_config.bad_words_ids = [[pad]]
+    assert not model.model.shared.weight[pad].any()
+    model.save_pretrained(tmp_path)
+    pairs = [(">>pt<< " + source, target) for source, target in demo_pairs("test")[:3]]
+    assert_same_translator(transformer_jax.load(tmp_path), tmp_path, pairs)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_export_of_each_family_runs_alike_in_transformers(name, tmp_path):
+    bundle = random_bundle(**FAMILIES[name])
+    export_huggingface(bundle, tmp_path / "model")
+    if bundle.config.model.has_encoder:
+        assert_same_translator(Model(Runtime(bundle)), tmp_path / "model", demo_pairs("test")[:3])
+    else:
+        assert_same_language_model(Model(Runtime(bundle)), tmp_path / "model", ["the cat  sat\non", " é two dogs"])
+
+
+def test_a_model_trained_here_runs_alike_as_marian(cli, translator, tmp_path):
+    cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'model'}", "--format=huggingface")
+    assert_same_translator(translator, tmp_path / "model", demo_pairs("test")[:8])

@@ -1,0 +1,83 @@
+"""What a release stored must open in every later one. The folders in `fixtures/` are never regenerated."""
+
+import json
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+import transformer_jax
+from tests.helpers import FIXTURES, LANGUAGE_MODEL, TRANSLATOR, metrics, weights
+from transformer_jax import files
+from transformer_jax.config import UserError
+from transformer_jax.storage.checksums import checksum
+from transformer_jax.storage.lock import Busy, lease
+
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text("utf-8"))
+
+
+def test_the_stored_run_and_export_give_the_same_output(translator, language_model):
+    sources, translations = zip(*EXPECTED["translations"].items(), strict=True)
+    assert translator.translate(sources) == list(translations)
+    np.testing.assert_allclose(translator.score(translations, sources), EXPECTED["scores"], atol=1e-3)
+    assert language_model.generate("the cat", temperature=0, max_new_tokens=12) == EXPECTED["continuation"]
+    assert language_model.score("the cat sat on the mat") == pytest.approx(EXPECTED["text_score"], abs=1e-3)
+
+
+def test_the_stored_run_resumes_to_the_same_losses(translator, tmp_path):
+    run, steps = shutil.copytree(TRANSLATOR, tmp_path / "run"), translator.config.train.steps
+    transformer_jax.train(translator.config.override({"train.steps": steps + 3, "train.log_every": 1}), run)
+    np.testing.assert_allclose(metrics(run)[-3:], EXPECTED["next_losses"], rtol=1e-4)
+
+
+def test_the_stored_study_gives_the_same_report(cli, tmp_path):
+    study = shutil.copytree(FIXTURES / "study", tmp_path / "study")
+    report = json.loads(cli("ablate", f"--study={study / 'study.toml'}", f"--workdir={study}", "--json").out)
+    assert report["variants"][1]["metrics"]["bleu"] == pytest.approx(EXPECTED["study"], rel=1e-6)
+
+
+@pytest.mark.parametrize("folder", [TRANSLATOR, LANGUAGE_MODEL])
+def test_a_newer_format_is_refused(folder, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "model") / "config.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(UserError, match=r"format_version 2[^$]*Upgrade"):
+        transformer_jax.load(path.parent)
+
+
+def test_an_export_can_be_moved_is_checked_and_overwrites_nothing(cli, tmp_path):
+    cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'a'}")
+    assert "exists already" in cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'a'}", status=2).err
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    np.testing.assert_equal(weights(moved), weights(TRANSLATOR))
+    content = bytearray((moved / "model.safetensors").read_bytes())
+    content[-100] ^= 4
+    for damaged, message in [(content, "checksums"), (content[:-100], "cut off")]:
+        (moved / "model.safetensors").write_bytes(damaged)
+        with pytest.raises(UserError, match=message):
+            transformer_jax.load(moved)
+
+
+def test_a_checksum_sees_every_flipped_bit_and_swapped_rows():
+    array = np.arange(12, dtype=np.float32).reshape(3, 4)
+    for index, bit in np.ndindex(12, 32):
+        flipped = array.copy()
+        flipped.view(np.uint32).flat[index] ^= np.uint32(1 << bit)
+        assert checksum(flipped) != checksum(array)
+    assert checksum(array[::-1].copy()) != checksum(array)
+
+
+def test_a_bucket_path_is_not_mangled(monkeypatch):
+    monkeypatch.setattr(files.importlib.util, "find_spec", lambda name: object())
+    assert str(files.to_path("gs://bucket/run") / "checkpoints") == "gs://bucket/run/checkpoints"
+    monkeypatch.setattr(files.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match="`gcs` extra"):
+        files.to_path("gs://bucket/run")
+
+
+def test_a_lease_refuses_a_second_holder_but_not_the_heir_of_a_dead_one(tmp_path):
+    folder, threads = files.to_path(tmp_path), threading.active_count()
+    (tmp_path / ".lease").write_text("dead")
+    with lease(folder, heartbeat=0.3), pytest.raises(Busy), lease(folder, heartbeat=0.3):
+        pass
+    assert not (tmp_path / ".lease").exists() and threading.active_count() <= threads

@@ -1,0 +1,108 @@
+"""Hugging Face folders, without PyTorch. `tests/peers` compares with Transformers itself."""
+
+import json
+import pickle
+
+import flax.serialization
+import flax.traverse_util
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import transformer_jax
+from tests.helpers import FAMILIES, TRANSLATOR, finish, free_port, random_bundle, start, weights
+from transformer_jax.api import Model
+from transformer_jax.config import UserError
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.storage.huggingface.exporting import export_huggingface
+
+TEXTS = ["die Katze saß auf  der Matte", "ein Hund, weil"]
+
+
+def scores(model):
+    return np.concatenate(model.score(TEXTS, TEXTS[::-1] if model.config.model.has_encoder else None, per_token=True))
+
+
+@pytest.fixture
+def gpt2(tmp_path):
+    export_huggingface(random_bundle(**FAMILIES["gpt2"]), tmp_path / "gpt2")
+    return tmp_path / "gpt2"
+
+
+def edit(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_export_imports_as_the_same_function(name, tmp_path):
+    bundle = random_bundle(**FAMILIES[name])
+    export_huggingface(bundle, tmp_path / "model")
+    assert json.loads((tmp_path / "model" / "config.json").read_text())["model_type"] == name.split()[0]
+    np.testing.assert_allclose(scores(transformer_jax.load(tmp_path / "model")), scores(Model(Runtime(bundle))), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [("marian", "positions", "alibi"), ("marian", "norm_placement", "pre"), ("marian", "tie_embeddings", False),
+     ("marian", "d_k", 6), ("t5", "activation", "geglu"), ("gpt2", "window", 4), ("llama", "qk_norm", True)],
+)  # fmt: skip
+def test_a_variant_that_no_family_expresses_is_refused_by_field(family, field, value, tmp_path):
+    with pytest.raises(UserError, match=f"model.{field}={value}"):
+        export_huggingface(random_bundle(**FAMILIES[family] | {field: value}), tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_output_matrix_that_differs_is_imported_untied_whatever_the_config_says(gpt2):
+    tensors = safetensors.numpy.load_file(gpt2 / "model.safetensors")
+    for factor, tied in [(1, True), (2, False)]:
+        safetensors.numpy.save_file(tensors | {"lm_head.weight": factor * tensors["transformer.wte.weight"]}, gpt2 / "model.safetensors")
+        assert transformer_jax.load(gpt2).config.model.tie_embeddings is tied
+
+
+def test_flax_weights_load_like_safetensors(gpt2):
+    expected, tree = weights(gpt2), {}
+    for name, tensor in safetensors.numpy.load_file(gpt2 / "model.safetensors").items():
+        kind = "embedding" if ".w" in name[:13] else "scale" if "ln_" in name else "kernel"
+        tree[name.replace(".weight", f".{kind}").removeprefix("transformer.")] = tensor.T if kind == "kernel" else tensor
+    (gpt2 / "model.safetensors").unlink()
+    (gpt2 / "flax_model.msgpack").write_bytes(flax.serialization.msgpack_serialize(flax.traverse_util.unflatten_dict(tree, sep=".")))
+    np.testing.assert_equal(weights(gpt2), expected)
+
+
+def test_a_pickle_is_never_opened_and_the_converting_command_is_given(gpt2):
+    class MakesAFile:
+        def __reduce__(self):
+            return open, (str(gpt2 / "ran"), "w")
+
+    (gpt2 / "model.safetensors").unlink()
+    (gpt2 / "pytorch_model.bin").write_bytes(pickle.dumps(MakesAFile()))
+    with pytest.raises(UserError, match=r"python -c .*GPT2LMHeadModel"):
+        transformer_jax.load(gpt2)
+    assert not (gpt2 / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "architecture 'bert'"),
+        ({"n_layer": 3}, "lack the tensor"),
+        ({"n_layer": 1}, "more layers"),
+        ({"n_inner": 7}, "calls for"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_what_cannot_be_imported_faithfully_is_refused(gpt2, changes, message):
+    edit(gpt2, **changes)
+    with pytest.raises(UserError, match=message):
+        transformer_jax.load(gpt2)
+
+
+def test_the_trained_model_translates_alike_as_marian(cli, translator, tmp_path):
+    cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'marian'}", "--format=huggingface")
+    assert transformer_jax.load(tmp_path / "marian").translate("the cat saw one dog") == translator.translate("the cat saw one dog")
+
+
+def test_an_unreachable_hub_is_a_short_error(tmp_path):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+    _, error = finish(start("generate", "--model=nobody/nothing", "--prompt=a", env=env), 2)
+    assert "could not be fetched" in error and len(error.splitlines()) == 2

@@ -1,0 +1,39 @@
+import csv
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import FIXTURES
+
+NAME = r"=1+1 | <b>50% d_k & $x^2$ \ [a](b) 猫</b>"
+
+
+@pytest.fixture
+def study(cli, tmp_path):
+    """The stored study, with its variant renamed."""
+    folder = shutil.copytree(FIXTURES / "study", tmp_path / "study")
+    plan = folder / "study.toml"
+    plan.write_text(plan.read_text().replace('"no positions"', f"'{NAME}'"), encoding="utf-8")
+    assert "training" not in cli("ablate", f"--study={plan}", f"--workdir={folder}").err
+    return folder
+
+
+def test_every_format_has_the_figures_and_keeps_a_name_as_text(study):
+    report = json.loads((study / "report.json").read_text("utf-8"))
+    bleu = report["variants"][1]["metrics"]["bleu"]
+    assert report["variants"][1]["name"] == NAME and bleu["low"] < bleu["difference"] < bleu["high"] and bleu["detectable"] > 0
+    assert "tok:13a" in report["signature"] and "jax" in report["versions"] and report["hardware"]
+    _, row = csv.DictReader((study / "report.csv").read_text("utf-8").splitlines())
+    assert row["variant"] == "'" + NAME and float(row["bleu_p_holm"]) == bleu["p_holm"]
+    page, markdown = ((study / f"report.{suffix}").read_text("utf-8") for suffix in ("html", "md"))
+    assert "<b>" not in page + markdown and "http" not in page and page.count("<img") == 3
+    assert all(f"{bleu['mean']:.2f}" in text for text in (page, markdown, (study / "report.tex").read_text()))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
+def test_the_latex_compiles(study):
+    (study / "paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=study, capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stdout.decode(errors="replace")

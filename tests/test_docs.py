@@ -1,0 +1,89 @@
+"""The manual is checked against the product: its commands parse, its examples run, and its links lead somewhere."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import transformer_jax
+from docs import generate
+from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, write_pairs
+from transformer_jax.cli.flags import Flags
+from transformer_jax.config import preset
+from transformer_jax.data.demo import demo_pairs
+
+PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    lines = "\n".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(found[1], comments=True) for line in lines if (found := re.search(r"transformer-jax ([a-z]+ .*)", line))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_real_flags_and_values_and_links_have_targets(page):
+    for name, *arguments in commands(page):
+        flags = Flags()
+        importlib.import_module(f"transformer_jax.cli.{name}").define(flags)
+        flags.parse(arguments)
+        assert preset(flags.preset if "preset" in flags.values else "base").override(flags.settings())
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_commands_for_your_own_data_run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for split in ("train", "dev", "test"):
+        write_pairs(tmp_path, split, demo_pairs(split)[:40])
+    small = ["--train.steps=2", "--train.batch_tokens=64", "--train.bleu_sentences=0", "--parallel.cpu_devices=1"]
+    small += ["--model.d_model=8", "--model.decoder_layers=1", "--train.optimizer=adam"]
+    for name, *arguments in commands(ROOT / "docs" / "your-data.md"):
+        encoder = ["--model.encoder_layers=1"] * ("--preset=multi30k" in arguments)
+        cli(name, *arguments, *(small + encoder) * (name == "train"))
+    assert len((tmp_path / "test.out").read_text("utf-8").splitlines()) == 40
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(TRANSLATOR, "runs/demo")
+    shutil.copytree(LANGUAGE_MODEL, "runs/shakespeare")
+    configs = []
+    monkeypatch.setattr(transformer_jax, "train", lambda config, workdir: configs.append(config), raising=False)
+    for code in blocks(ROOT / "docs" / "python.md", "python"):
+        exec(code, {})
+    assert configs[0].model.positions == "rotary" and (tmp_path / "page.html").exists()
+
+
+def test_the_new_position_scheme_passes_the_shared_properties(tmp_path):
+    for folder in ("transformer_jax", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for patch in blocks(ROOT / "docs" / "new-position-scheme.md", "diff"):
+        name, *lines = patch.splitlines()
+        path = tmp_path / name.removeprefix("# ")
+        before, after = ("\n".join(line[1:] for line in lines if not line.startswith(mark)) for mark in "+-")
+        assert before in path.read_text("utf-8")
+        path.write_text(path.read_text("utf-8").replace(before, after), "utf-8")
+    command = [sys.executable, "-m", "pytest", "tests/model/test_variants.py", "-k", "logarithmic"]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout
+
+
+def test_the_configuration_page_is_current():
+    assert (ROOT / "docs" / "configuration.md").read_text("utf-8") == generate.configuration(), "Run python -m docs.generate"
+
+
+def test_the_examples_in_docstrings_hold():
+    names = [module.name for module in pkgutil.walk_packages(transformer_jax.__path__, "transformer_jax.")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names if "__main__" not in name]
+    assert sum(result.attempted for result in results) > 10 and not any(result.failed for result in results)
