@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from transformer_jax.config import Config, DataConfig, ModelConfig, preset
-from transformer_jax.files import to_path
-from transformer_jax.storage.description import Bundle, read_description
 from transformer_jax.config.tree import differences
 from transformer_jax.data.demo import demo_pairs
+from transformer_jax.files import to_path
 from transformer_jax.model.parameters import flatten, parameter_shapes
+from transformer_jax.storage.description import Bundle, read_description
 from transformer_jax.storage.loading import load_bundle
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -45,11 +45,17 @@ def write_lines(path, lines):
 
 
 def write_pairs(folder, name, pairs):
-    return [write_lines(folder / f"{name}.{side}", lines) for side, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True)]
+    return [
+        write_lines(folder / f"{name}.{side}", lines)
+        for side, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True)
+    ]
 
 
 def tiny_config(folder):
-    train, dev = write_pairs(folder, "train", demo_pairs("train")[:50]), write_pairs(folder, "dev", demo_pairs("dev")[:13])
+    train, dev = (
+        write_pairs(folder, "train", demo_pairs("train")[:50]),
+        write_pairs(folder, "dev", demo_pairs("dev")[:13]),
+    )
     files = dict(zip(("train_source", "train_target", "dev_source", "dev_target"), map(str, train + dev), strict=True))
     return Config.from_dict(
         {
@@ -146,6 +152,8 @@ FAMILIES = {
 
 def random_bundle(**changes):
     """Random weights, with the tokenizer of one of the stored models."""
-    tokenizer = read_description(to_path(LANGUAGE_MODEL if changes.get("encoder_layers") == 0 else TRANSLATOR)).tokenizer
+    tokenizer = read_description(
+        to_path(LANGUAGE_MODEL if changes.get("encoder_layers") == 0 else TRANSLATOR)
+    ).tokenizer
     model = small_model(vocab_size=tokenizer.size, **changes)
     return Bundle(Config(model, DataConfig(max_length=64)), tokenizer, random_parameters(model))

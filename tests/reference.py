@@ -57,7 +57,9 @@ def linear(p, x):
 def norm(c, p, x):
     if c.norm == "rms":
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + c.norm_epsilon) * p["scale"]
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + c.norm_epsilon) * p["scale"] + p.get("bias", 0)
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + c.norm_epsilon) * p["scale"] + p.get(
+        "bias", 0
+    )
 
 
 def attention(c, p, x, memory, causal, table):
@@ -106,7 +108,9 @@ def stack(c, parameters, name, tokens, memory=None):
             if sublayer == "feed_forward":
                 y = feed_forward(c, layer[sublayer], y)
             else:
-                y = attention(c, layer[sublayer], y, memory if sublayer == "cross_attention" else None, causal, p.get("positions"))
+                y = attention(
+                    c, layer[sublayer], y, memory if sublayer == "cross_attention" else None, causal, p.get("positions")
+                )
             x = x + y if c.residual else y
             x = norm(c, layer[f"{sublayer}_norm"], x) if c.norm_placement == "post" else x
     has_final_norm = c.final_norm == "on" or (c.final_norm == "auto" and c.norm_placement == "pre")
@@ -117,4 +121,6 @@ def logits(c, parameters, target, source=None):
     parameters = select(parameters, ...)
     memory = stack(c, parameters, "encoder", source) if c.encoder_layers else None
     hidden = stack(c, parameters, "decoder", target, memory) * c.output_scale
-    return hidden @ parameters["tokens" if c.tie_embeddings else "logits"].T + (parameters["bias"] if c.output_bias else 0)
+    return hidden @ parameters["tokens" if c.tie_embeddings else "logits"].T + (
+        parameters["bias"] if c.output_bias else 0
+    )

@@ -14,7 +14,13 @@ pytestmark = pytest.mark.corpus
 @pytest.mark.parametrize("positions", ["sinusoidal", "none"])
 def test_the_demo_learns_its_grammar_and_without_positions_cannot_tell_who_sat_on_whom(positions, tmp_path):
     env = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "JAX_NUM_CPU_DEVICES": "1"}
-    output, _ = finish(start("train", "--preset=demo", f"--model.positions={positions}", f"--workdir={tmp_path}", env=env), timeout=400)
+    output, _ = finish(
+        start("train", "--preset=demo", f"--model.positions={positions}", f"--workdir={tmp_path}", env=env), timeout=400
+    )
     bleu = float(re.search(r"BLEU (\S+) on 200 unseen synthetic", output)[1])
     cat, mat = transformer_jax.load(tmp_path).translate([source for source, _ in SHOWCASE])
-    assert (bleu < 65 and cat == mat) if positions == "none" else (bleu >= 90 and [cat, mat] == [target for _, target in SHOWCASE])
+    assert (
+        (bleu < 65 and cat == mat)
+        if positions == "none"
+        else (bleu >= 90 and [cat, mat] == [target for _, target in SHOWCASE])
+    )

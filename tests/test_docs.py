@@ -28,7 +28,11 @@ def blocks(page, language):
 
 def commands(page):
     lines = "\n".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(found[1], comments=True) for line in lines if (found := re.search(r"transformer-jax ([a-z]+ .*)", line))]
+    return [
+        shlex.split(found[1], comments=True)
+        for line in lines
+        if (found := re.search(r"transformer-jax ([a-z]+ .*)", line))
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -75,12 +79,16 @@ def test_the_new_position_scheme_passes_the_shared_properties(tmp_path):
         assert before in path.read_text("utf-8")
         path.write_text(path.read_text("utf-8").replace(before, after), "utf-8")
     command = [sys.executable, "-m", "pytest", "tests/model/test_variants.py", "-k", "logarithmic"]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
     assert "1 passed" in done.stdout, done.stdout
 
 
 def test_the_configuration_page_is_current():
-    assert (ROOT / "docs" / "configuration.md").read_text("utf-8") == generate.configuration(), "Run python -m docs.generate"
+    assert (ROOT / "docs" / "configuration.md").read_text("utf-8") == generate.configuration(), (
+        "Run python -m docs.generate"
+    )
 
 
 def test_the_examples_in_docstrings_hold():

@@ -36,7 +36,11 @@ def test_help_has_an_example_and_imports_no_array_library(cli):
         assert f"transformer-jax {command} --" in cli(command, "--help").out and command in cli("--help").out
     assert "Divide attention scores" in cli("train", "--helpfull").out
     code = f"import sys; from transformer_jax.cli.main import main; [main([c, '-h']) for c in {COMMANDS}]"
-    subprocess.run([sys.executable, "-c", f"{code}; assert not {{'jax', 'numpy'}} & set(sys.modules)"], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert not {{'jax', 'numpy'}} & set(sys.modules)"],
+        check=True,
+        capture_output=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,9 @@ def test_flags_override_the_preset_only_where_present_also_from_a_file(tmp_path)
 @given(st.sampled_from(sorted(FIELDS)), st.data())
 def test_any_value_of_any_flag_is_taken_as_in_python_or_refused(name, data):
     kinds = {bool: st.booleans(), int: st.integers(-2, 64), float: st.floats(), str: st.text()}
-    value = data.draw(st.sampled_from(choices(FIELDS[name])) if choices(FIELDS[name]) else kinds[type(FIELDS[name].default)])
+    value = data.draw(
+        st.sampled_from(choices(FIELDS[name])) if choices(FIELDS[name]) else kinds[type(FIELDS[name].default)]
+    )
     try:
         expected = preset("base").override({name: value})
     except UserError:
@@ -98,7 +104,10 @@ def test_an_output_is_whole_or_untouched_and_never_the_input(cli, tmp_path, monk
     assert "line 5" in cli("translate", MODEL, f"--input={source}", f"--output={output}", status=2).err
     assert output.read_text() == "old\n" and sorted(os.listdir(tmp_path)) == ["in", "out"]
     (tmp_path / "link").symlink_to(source)
-    assert "both the input and the output" in cli("translate", MODEL, f"--input={source}", f"--output={tmp_path}/link", status=2).err
+    assert (
+        "both the input and the output"
+        in cli("translate", MODEL, f"--input={source}", f"--output={tmp_path}/link", status=2).err
+    )
 
 
 @pytest.mark.parametrize("command", ["translate", "score"])
@@ -120,7 +129,9 @@ def test_ten_times_the_input_takes_no_more_memory(cli, tmp_path, monkeypatch, co
 
 def test_a_typed_line_is_answered_at_once_in_any_locale_with_no_noise():
     keyboard, terminal = pty.openpty()
-    process = start("translate", MODEL, stdin=terminal, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    process = start(
+        "translate", MODEL, stdin=terminal, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    )
     os.write(keyboard, f"{CAT}\n".encode())
     answered = select.select([process.stdout], [], [], 120)[0]
     os.write(keyboard, b"\x04")
@@ -128,7 +139,9 @@ def test_a_typed_line_is_answered_at_once_in_any_locale_with_no_noise():
 
 
 def test_generate_prints_json(cli, language_model):
-    output = cli("generate", f"--model={LANGUAGE_MODEL}", "--input=-", "--json", "--max_new_tokens=30", stdin=b"the\none\n").out
+    output = cli(
+        "generate", f"--model={LANGUAGE_MODEL}", "--input=-", "--json", "--max_new_tokens=30", stdin=b"the\none\n"
+    ).out
     assert json.loads(output) == {"continuations": language_model.generate(["the", "one"], max_new_tokens=30)}
 
 

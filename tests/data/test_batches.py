@@ -42,7 +42,9 @@ def test_an_epoch_has_every_pair_once_in_an_order_of_its_own(monkeypatch):
 def test_both_sides_of_a_segment_are_one_pair_and_the_inputs_are_shifted():
     seen = []
     for batch in evaluation_batches(numbered_pairs(13), 2, row_layout(2, 3, 1)):
-        for source, target, labels in (jax.tree.map(lambda x, i=i: x[i], batch[:3]) for i in np.ndindex(batch.rows.shape)):
+        for source, target, labels in (
+            jax.tree.map(lambda x, i=i: x[i], batch[:3]) for i in np.ndindex(batch.rows.shape)
+        ):
             for segment in range(1, target.segments.max() + 1):
                 own = target.segments == segment
                 (n,) = {*source.tokens[source.segments == segment], *labels[own]}

@@ -71,7 +71,9 @@ def test_empty_and_overlong_pairs_are_dropped_whole_and_counted(tiny, tmp_path, 
 
 def test_shifted_lines_look_misaligned(tiny, tmp_path, caplog):
     sources, targets = zip(*demo_pairs("train")[:201], strict=True)
-    log_summary(open_cache(prepared(training_on(tiny, tmp_path, list(zip(sources[1:], targets, strict=False))), tmp_path)), 32)
+    log_summary(
+        open_cache(prepared(training_on(tiny, tmp_path, list(zip(sources[1:], targets, strict=False))), tmp_path)), 32
+    )
     assert "train look misaligned" in caplog.text
 
 
@@ -83,7 +85,10 @@ def test_the_cache_is_rebuilt_when_the_corpus_or_tokenizer_changes_or_it_is_cut(
     assert prepared(config, tmp_path) == first
     np.testing.assert_array_equal(open_cache(first)["train"].target.tokens, tokens)
     assert prepared(config.override({"data.vocab_size": 200}), tmp_path) != first
-    assert open_cache(prepared(training_on(tiny, tmp_path, demo_pairs("train")[:31]), tmp_path))["train"].target.count == 31
+    assert (
+        open_cache(prepared(training_on(tiny, tmp_path, demo_pairs("train")[:31]), tmp_path))["train"].target.count
+        == 31
+    )
 
 
 def test_the_demos_test_clauses_are_never_trained_on():

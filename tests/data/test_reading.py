@@ -94,7 +94,10 @@ def test_a_glob_a_list_and_standard_input(tmp_path, monkeypatch):
 @pytest.mark.parametrize("stray", ["\r", "\u2028", "\x85", "\x0c"])
 def test_a_stray_separator_inside_a_line_keeps_the_pairs_aligned(stray, tmp_path):
     (tmp_path / "a").write_bytes(f"one{stray}more\ntwo\n".encode())
-    assert list(Reader().pairs(str(tmp_path / "a"), str(write_lines(tmp_path / "b", ["eins", "zwei"]))))[1] == ("two", "zwei")
+    assert list(Reader().pairs(str(tmp_path / "a"), str(write_lines(tmp_path / "b", ["eins", "zwei"]))))[1] == (
+        "two",
+        "zwei",
+    )
 
 
 def test_files_of_unequal_length_are_named_with_their_counts(tmp_path):

@@ -33,7 +33,8 @@ def test_a_wide_beam_is_exhaustive_search(alpha):
     source, options = [3, END], DecodeConfig(beam_size=64, length_penalty=alpha, extra_length=1)
     for seed in range(2):
         everything = {
-            words: next_scores(seed, source, words)[range(length + 1), [*words, END]].sum() / ((6 + length) / 6) ** alpha
+            words: next_scores(seed, source, words)[range(length + 1), [*words, END]].sum()
+            / ((6 + length) / 6) ** alpha
             for length in range(4)
             for words in itertools.product(WORDS, repeat=length)
         }
@@ -61,4 +62,6 @@ def test_the_top_candidates_are_those_of_a_full_sort(vocab):
     rng = np.random.default_rng(0)
     logits, offsets = np.float32(rng.normal(size=(2, 4, vocab))), np.float32(rng.normal(size=(2, 4)))
     _, beams, tokens = jax.jit(top_candidates, static_argnums=2)(jnp.array(logits), offsets, 8)
-    np.testing.assert_array_equal(beams * vocab + tokens, np.argsort(-(logits + offsets[..., None]).reshape(2, -1))[:, :8])
+    np.testing.assert_array_equal(
+        beams * vocab + tokens, np.argsort(-(logits + offsets[..., None]).reshape(2, -1))[:, :8]
+    )

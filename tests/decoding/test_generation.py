@@ -22,7 +22,9 @@ PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])
     ],
 )
 def test_samples_follow_their_distribution(how, expected):
-    draws = jax.jit(jax.vmap(lambda key: sample(np.log(PROBABILITIES), key, how)))(jax.random.split(jax.random.key(0), 4000))
+    draws = jax.jit(jax.vmap(lambda key: sample(np.log(PROBABILITIES), key, how)))(
+        jax.random.split(jax.random.key(0), 4000)
+    )
     for count, share in zip(np.bincount(draws, minlength=5), expected / np.sum(expected), strict=True):
         assert stats.binomtest(count, 4000, share).pvalue > 1e-3
 
@@ -33,7 +35,9 @@ def test_greedy_generation_is_the_references_also_past_the_context(language_mode
     for _ in range(2 * context):
         window = ids[window_start(len(ids), context) :]
         ids.append(int(reference.logits(runtime.config.model, runtime.bundle.parameters, window)[-1].argmax()))
-    assert prompt + language_model.generate(prompt, max_new_tokens=2 * context, temperature=0) == runtime.tokenizer.decode(ids)
+    assert prompt + language_model.generate(
+        prompt, max_new_tokens=2 * context, temperature=0
+    ) == runtime.tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

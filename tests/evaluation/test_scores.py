@@ -16,17 +16,23 @@ from transformer_jax.evaluation.statistics import METRICS, sentence_counts
 
 def expected(model, ids, source=None):
     config, _, parameters = model._runtime.bundle
-    return log_softmax(reference.logits(config.model, parameters, ids[:-1], source), axis=1)[range(len(ids) - 1), ids[1:]]
+    return log_softmax(reference.logits(config.model, parameters, ids[:-1], source), axis=1)[
+        range(len(ids) - 1), ids[1:]
+    ]
 
 
 def test_bleu_and_chrf_are_the_sacrebleu_commands(cli, tmp_path):
     pairs = [(source, target.replace("die", "Die") + ".") for source, target in demo_pairs("test")[:20]]
     source, references = write_pairs(tmp_path, "test", pairs)
     cli("translate", f"--model={TRANSLATOR}", f"--input={source}", f"--output={tmp_path / 'out'}")
-    ours = json.loads(cli("evaluate", f"--model={TRANSLATOR}", f"--source={source}", f"--reference={references}", "--json").out)
+    ours = json.loads(
+        cli("evaluate", f"--model={TRANSLATOR}", f"--source={source}", f"--reference={references}", "--json").out
+    )
     command = [sys.executable, "-m", "sacrebleu", references, "-i", tmp_path / "out", "-m", "bleu", "chrf", "-w", "6"]
     bleu, chrf = json.loads(subprocess.check_output(command))
-    assert 10 < ours["bleu"] < 99 and [ours["bleu"], ours["chrf"]] == pytest.approx([bleu["score"], chrf["score"]], abs=1e-5)
+    assert 10 < ours["bleu"] < 99 and [ours["bleu"], ours["chrf"]] == pytest.approx(
+        [bleu["score"], chrf["score"]], abs=1e-5
+    )
     assert ours["signature"] == bleu["signature"] and ours["sentences"] == 20
 
 
@@ -34,17 +40,23 @@ def test_sentence_counts_add_up_to_the_corpus_scores():
     references = [target for _, target in demo_pairs("test")[:20]]
     hypotheses = [line.replace("der ", "") for line in references]
     for name, counts in sentence_counts(hypotheses, references, "13a").items():
-        assert METRICS[name](np.sum(counts, 0)) == pytest.approx(translation_scores(hypotheses, references, "13a")[name])
+        assert METRICS[name](np.sum(counts, 0)) == pytest.approx(
+            translation_scores(hypotheses, references, "13a")[name]
+        )
 
 
 def test_a_translations_score_includes_its_end_token(translator):
     source, target = translator._runtime.tokenizer.encode(["the cat", "der Hund saß"])
-    assert translator.score("der Hund saß", "the cat") == pytest.approx(expected(translator, [2, *target, 3], [*source, 3]).sum(), abs=1e-3)
+    assert translator.score("der Hund saß", "the cat") == pytest.approx(
+        expected(translator, [2, *target, 3], [*source, 3]).sum(), abs=1e-3
+    )
 
 
 def test_a_texts_score_follows_the_start_token_and_has_no_end_token(language_model, cli):
     (ids,) = language_model._runtime.tokenizer.encode(["the cat sat"])
-    first, empty, _ = map(float, cli("score", f"--model={LANGUAGE_MODEL}", "--target=-", stdin=b"the cat sat\n\nx\n").out.split())
+    first, empty, _ = map(
+        float, cli("score", f"--model={LANGUAGE_MODEL}", "--target=-", stdin=b"the cat sat\n\nx\n").out.split()
+    )
     assert first == pytest.approx(expected(language_model, [2, *ids]).sum(), abs=1e-3) and empty == 0
 
 
@@ -54,6 +66,12 @@ def test_windows_score_every_token_once(language_model, cli, tmp_path, stride):
     ids = [2, *language_model._runtime.tokenizer.encode([path.read_text("utf-8")])[0]]
     starts = [max(0, math.ceil((end - 8) / stride) * stride) for end in range(1, len(ids))]
     nats = -sum(expected(language_model, ids[start : end + 1])[-1] for end, start in enumerate(starts, 1))
-    result = json.loads(cli("evaluate", f"--model={LANGUAGE_MODEL}", f"--text={path}", "--context=8", f"--stride={stride}", "--json").out)
-    assert result["tokens"] == len(starts) and result["perplexity"] == pytest.approx(math.exp(nats / len(starts)), rel=1e-4)
+    result = json.loads(
+        cli(
+            "evaluate", f"--model={LANGUAGE_MODEL}", f"--text={path}", "--context=8", f"--stride={stride}", "--json"
+        ).out
+    )
+    assert result["tokens"] == len(starts) and result["perplexity"] == pytest.approx(
+        math.exp(nats / len(starts)), rel=1e-4
+    )
     assert result["bits_per_byte"] == pytest.approx(nats / math.log(2) / path.stat().st_size, rel=1e-4)

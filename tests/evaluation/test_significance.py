@@ -30,7 +30,10 @@ def test_over_a_thousand_studies_false_claims_are_rare_and_a_large_effect_is_fou
 
 def test_without_sentence_noise_it_is_welchs_test():
     a, b = np.array([1.0, 2.5, 2.0]), np.array([4.0, 3.1, 6.0, 5.0])
-    ours, welch = compare(Sample(a, np.zeros(9), 50), Sample(b, np.zeros(9), 50)), stats.ttest_ind(a, b, equal_var=False)
+    ours, welch = (
+        compare(Sample(a, np.zeros(9), 50), Sample(b, np.zeros(9), 50)),
+        stats.ttest_ind(a, b, equal_var=False),
+    )
     assert [ours.p_value, ours.low, ours.high] == pytest.approx([welch.pvalue, *welch.confidence_interval()])
     assert ours.high - ours.estimate < ours.detectable(1) < ours.detectable(5)
 

@@ -45,11 +45,15 @@ def test_the_controls_show_the_traces_own_numbers(browser, tmp_path):
         page.focus("#head")
         page.keyboard.press("ArrowDown")
         page.select_option("#query", "2")
-        assert percentages(page, ".weight") == pytest.approx(trace["decoder.cross_attention.weights"][1, 1, 2], abs=2e-3)
+        assert percentages(page, ".weight") == pytest.approx(
+            trace["decoder.cross_attention.weights"][1, 1, 2], abs=2e-3
+        )
         page.select_option("#kind", label="Masked decoder")
         page.locator("#overview image").nth(3).click()
         page.locator("#lines text").nth(1).click()
-        assert percentages(page, ".weight") == pytest.approx(trace["decoder.self_attention.weights"][0, 3, 1, :2], abs=2e-3)
+        assert percentages(page, ".weight") == pytest.approx(
+            trace["decoder.self_attention.weights"][0, 3, 1, :2], abs=2e-3
+        )
 
         assert percentages(page, "#next .probability")[0] == pytest.approx(trace["probabilities"][-1].max(), abs=1e-3)
         page.focus("#temperature")
@@ -67,7 +71,9 @@ def test_the_controls_show_the_traces_own_numbers(browser, tmp_path):
 @pytest.mark.parametrize("positions", choices(FIELDS["model.positions"]))
 def test_any_text_stays_text_in_a_narrow_window_under_every_scheme(browser, tmp_path, positions):
     text = "</script><b>😀 مرحبا 你好"
-    model = Model(Runtime(random_bundle(encoder_layers=0, positions=positions, num_kv_heads=2, feed_forward=positions != "none")))
+    model = Model(
+        Runtime(random_bundle(encoder_layers=0, positions=positions, num_kv_heads=2, feed_forward=positions != "none"))
+    )
     with opened(browser, model.trace(text).page([text]), tmp_path, width=380) as page:
         assert page.text_content("h1") == text and page.locator("b").count() == 0
         assert "part of 😀" in page.text_content("#tokens") and "NaN" not in page.inner_html("main")

@@ -77,7 +77,9 @@ def test_initial_weights_follow_their_scheme():
     np.testing.assert_allclose(fresh(), [1 / 8, 1 / 8], rtol=0.03)
     np.testing.assert_allclose(fresh(init="gpt2"), [0.02, 0.02], rtol=0.03)
     # The scales that are switched off, 8 and 1/4, move into the weights.
-    np.testing.assert_allclose(fresh(init="compensated", embedding_scale=False, attention_scale=False), [1, 1 / 32], rtol=0.03)
+    np.testing.assert_allclose(
+        fresh(init="compensated", embedding_scale=False, attention_scale=False), [1, 1 / 32], rtol=0.03
+    )
 
 
 def test_a_long_context_keeps_no_attention_matrix_for_the_backward_pass():

@@ -35,7 +35,14 @@ VARIANTS = [
     # Of several changes, the last is the one that must make a difference.
     {"norm_placement": "pre", "final_norm": "off"},
     {"positions": "relative", "relative_buckets": 4},
-    {"encoder_layers": 0, "positions": "rotary", "num_kv_heads": 1, "window": 4, "qk_norm": True, "sinusoid_layout": "split"},
+    {
+        "encoder_layers": 0,
+        "positions": "rotary",
+        "num_kv_heads": 1,
+        "window": 4,
+        "qk_norm": True,
+        "sinusoid_layout": "split",
+    },
 ]
 SOURCES, TARGETS = [[3, 0, 7, 9, 22, 5, 1], [8, 8, 4]], [[2, 5, 0, 11, 6, 6, 17, 4], [2, 19, 3, 10]]
 
@@ -75,14 +82,18 @@ def cached(config):
     return jax.jit(run)(to_variables(random_parameters(config), config))
 
 
-@pytest.mark.parametrize("changes", [{}, *VARIANTS], ids=lambda c: ",".join(f"{k}={v}" for k, v in c.items()) or "paper")
+@pytest.mark.parametrize(
+    "changes", [{}, *VARIANTS], ids=lambda c: ",".join(f"{k}={v}" for k, v in c.items()) or "paper"
+)
 def test_variant_is_right_causal_and_unmoved_by_padding_packing_and_caching(changes):
     config = small_model(**changes)
     first, second, packed, padded, other_future = logits = forward(config)
     close = functools.partial(np.testing.assert_allclose, atol=5e-5, rtol=1e-5)
 
     for row, target, source in zip(logits, TARGETS, SOURCES, strict=False):
-        close(row[: len(target)], reference.logits(config, random_parameters(config), target, source), err_msg="reference")
+        close(
+            row[: len(target)], reference.logits(config, random_parameters(config), target, source), err_msg="reference"
+        )
     close(other_future[:3], first[:3], err_msg="causality")
     assert abs(other_future[3] - first[3]).max() > 1e-4
     close(padded[:8], first[:8], err_msg="padding")

@@ -26,7 +26,9 @@ def test_attention_and_its_gradient_equal_jaxs_own():
         return jnp.sin(ops.dot_product_attention(q, k[:, :2], v[:, :2], ops.causal_mask(places, places))).sum()
 
     def theirs(q, k, v):
-        return jnp.sin(jax.nn.dot_product_attention(*(x.swapaxes(1, 2) for x in (q, k[:, :2], v[:, :2])), is_causal=True)).sum()
+        return jnp.sin(
+            jax.nn.dot_product_attention(*(x.swapaxes(1, 2) for x in (q, k[:, :2], v[:, :2])), is_causal=True)
+        ).sum()
 
     both = [jax.jit(jax.value_and_grad(f, (0, 1, 2)))(q, k, v) for f in (ours, theirs)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), *both)

@@ -14,7 +14,10 @@ def packed(*rows):
     return Sequences((positions * 7 + segments) % 23, segments, positions)
 
 
-@pytest.mark.parametrize(("kernel", "changes"), [("splash", {}), ("splash", {"window": 5, "num_kv_heads": 1, "encoder_layers": 0}), ("cudnn", {})])
+@pytest.mark.parametrize(
+    ("kernel", "changes"),
+    [("splash", {}), ("splash", {"window": 5, "num_kv_heads": 1, "encoder_layers": 0}), ("cudnn", {})],
+)
 def test_a_kernel_gives_xlas_values_and_gradients_on_packed_rows(kernel, changes):
     """Splash runs in Pallas's interpreter. Off a GPU, the cuDNN path checks the layout and the mask alone."""
     source, target = packed([100, 28], [5, 9, 30]), packed([60, 11], [20, 8, 100])  # A full source by a padded target.
@@ -23,7 +26,9 @@ def test_a_kernel_gives_xlas_values_and_gradients_on_packed_rows(kernel, changes
         config = small_model(attention_kernel=kernel, decoder_layers=1, num_heads=2, **changes)
 
         def loss(parameters):
-            logits = Transformer(config).apply(to_variables(parameters, config), target, source if config.has_encoder else None)
+            logits = Transformer(config).apply(
+                to_variables(parameters, config), target, source if config.has_encoder else None
+            )
             logits = jnp.where(target.segments[..., None] > 0, logits, 0)
             return jnp.sin(logits).mean(), logits
 

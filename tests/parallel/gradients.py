@@ -28,7 +28,9 @@ def loss_and_gradients(**settings):
     steps, parameters = Steps.fitted(config, strategy), random_parameters(model)
     (batch,) = evaluation_batches(PairRows(TARGETS, 50, 2, SOURCES), 3, steps.layout[strategy.local_shards])
     step = strategy.compile(lambda p, batch, total: (None, steps.loss_and_gradients(p, 1, batch, total)))
-    placed = jax.tree.map(lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), parameters, strategy.shardings(parameters))
+    placed = jax.tree.map(
+        lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), parameters, strategy.shardings(parameters)
+    )
     _, results = step(strategy.from_global(placed), strategy.put(batch))
     return {name: np.asarray(leaf.addressable_data(0)) for name, leaf in flatten(results).items()}
 
@@ -37,4 +39,6 @@ if __name__ == "__main__":
     coordinator, process, output = sys.argv[1:]
     hosts = {"parallel__coordinator": coordinator, "parallel__num_processes": 2, "parallel__process_id": process}
     np.savez(f"{output}-pmap", **loss_and_gradients(parallel__cpu_devices=2, **hosts))
-    np.savez(f"{output}-mesh", **loss_and_gradients(parallel__strategy="mesh", parallel__fsdp=2, parallel__tensor=2, **hosts))
+    np.savez(
+        f"{output}-mesh", **loss_and_gradients(parallel__strategy="mesh", parallel__fsdp=2, parallel__tensor=2, **hosts)
+    )

@@ -42,7 +42,10 @@ def test_the_split_changes_neither_loss_nor_gradient(settings, on_one_device):
 
 def test_two_hosts_of_two_devices_change_neither(on_one_device, tmp_path):
     command, port = [sys.executable, "-m", "tests.parallel.gradients"], free_port()
-    hosts = [subprocess.Popen([*command, f"127.0.0.1:{port}", n, tmp_path / n], cwd=ROOT, stderr=subprocess.PIPE) for n in "01"]
+    hosts = [
+        subprocess.Popen([*command, f"127.0.0.1:{port}", n, tmp_path / n], cwd=ROOT, stderr=subprocess.PIPE)
+        for n in "01"
+    ]
     try:
         for host in hosts:
             finish(host)

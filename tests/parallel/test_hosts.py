@@ -38,7 +38,13 @@ def test_a_run_moves_between_one_device_hosts_a_mesh_and_pmap_and_a_signal_stops
     assert all(f"Stopped at step {stop}," in message for message in messages)
 
     transformer_jax.train(config.override({"parallel.cpu_devices": 1, "train.steps": stop + 2}), run)
-    for host in two_hosts("train", f"--workdir={run}", *as_flags(config.override(mesh)), "--parallel.cpu_devices=2", f"--train.steps={stop + 4}"):
+    for host in two_hosts(
+        "train",
+        f"--workdir={run}",
+        *as_flags(config.override(mesh)),
+        "--parallel.cpu_devices=2",
+        f"--train.steps={stop + 4}",
+    ):
         finish(host)
     transformer_jax.train(config.override({"train.steps": stop + 6}), run)
 
@@ -63,7 +69,14 @@ def test_a_workdir_that_the_hosts_do_not_share_is_refused(tiny, tmp_path, two_ho
 
 def test_thirteen_sentences_in_batches_of_eight_on_two_hosts_are_each_scored_once(tmp_path, two_hosts, cli):
     source, reference = write_pairs(tmp_path, "test", demo_pairs("test")[:13])
-    command = ["evaluate", f"--model={TRANSLATOR}", f"--source={source}", f"--reference={reference}", "--batch_size=8", "--json"]
+    command = [
+        "evaluate",
+        f"--model={TRANSLATOR}",
+        f"--source={source}",
+        f"--reference={reference}",
+        "--batch_size=8",
+        "--json",
+    ]
     first, second = (finish(host)[0] for host in two_hosts(*command))
     assert json.loads(first) == json.loads(cli(*command).out) and json.loads(first)["sentences"] == 13
     assert not second

@@ -23,7 +23,9 @@ pytestmark = [pytest.mark.corpus, pytest.mark.skipif(not DATA, reason="TRANSFORM
 
 @pytest.mark.parametrize("download", DOWNLOADS.values(), ids=DOWNLOADS)
 def test_the_pinned_checksums_are_those_of_the_real_files(download):
-    assert {name: sha256(to_path(pathlib.Path(DATA, download.folder, name))) for name in download.checksums} == download.checksums
+    assert {
+        name: sha256(to_path(pathlib.Path(DATA, download.folder, name))) for name in download.checksums
+    } == download.checksums
 
 
 def test_multi30k_keeps_its_pairs_and_fills_its_rows(tmp_path):
@@ -39,15 +41,29 @@ def test_multi30k_keeps_its_pairs_and_fills_its_rows(tmp_path):
 @pytest.mark.peers
 def test_fine_tuning_t5_lowers_its_dev_loss(tmp_path):
     corpus, prefix = find_corpus(preset("multi30k"), str(tmp_path)), "translate English to German: "
-    pairs = {split: list(itertools.islice(corpus.pairs(split), count)) for split, count in [("train", 200), ("dev", 32)]}
+    pairs = {
+        split: list(itertools.islice(corpus.pairs(split), count)) for split, count in [("train", 200), ("dev", 32)]
+    }
     files = {
         f"data.{split}_{side}": path
         for split in pairs
         for side, path in zip(("source", "target"), write_pairs(tmp_path, split, pairs[split]), strict=True)
     }
-    settings = {"train.init_from": "google-t5/t5-small", "decode.prefix": prefix, "train.steps": 8, "train.batch_tokens": 256}
-    settings |= {"train.label_smoothing": 0, "train.bleu_sentences": 0, "parallel.cpu_devices": 1, "model.scan_layers": True}
+    settings = {
+        "train.init_from": "google-t5/t5-small",
+        "decode.prefix": prefix,
+        "train.steps": 8,
+        "train.batch_tokens": 256,
+    }
+    settings |= {
+        "train.label_smoothing": 0,
+        "train.bleu_sentences": 0,
+        "parallel.cpu_devices": 1,
+        "model.scan_layers": True,
+    }
     transformer_jax.train(preset("multi30k").override(files | settings), tmp_path / "run")
     sources, targets = zip(*pairs["dev"], strict=True)
-    before = -np.concatenate(transformer_jax.load("google-t5/t5-small").score(targets, sources, prefix=prefix, per_token=True)).mean()
+    before = -np.concatenate(
+        transformer_jax.load("google-t5/t5-small").score(targets, sources, prefix=prefix, per_token=True)
+    ).mean()
     assert metrics(tmp_path / "run", "dev_loss")[-1][1] < before - 0.01

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.peers
 TEXTS = ["The player in the penalty box scored a", "!Wow! 3 naïve cafés… 😀\n\n  The end"]
 PAIRS = [
     ("translate English to German: The house is wonderful.", "Das Haus ist wunderbar."),
-    ("translate English to German: " + "A man in a blue shirt is standing on a ladder, " * 12, "Ein Mann steht auf 3 Leitern."),
+    (
+        "translate English to German: " + "A man in a blue shirt is standing on a ladder, " * 12,
+        "Ein Mann steht auf 3 Leitern.",
+    ),
 ]
 
 
@@ -56,8 +59,12 @@ def assert_same_translator(ours, name, pairs):
     greedy = Translator(ours._runtime, ours.config.override({"decode.beam_size": 1, "decode.extra_length": 10}).decode)
     for source, target in pairs:
         inputs = tokenizer(source, text_target=target, return_tensors="pt")
-        np.testing.assert_allclose(ours.score(target, source, per_token=True), picked(theirs(**inputs).logits, inputs.labels[0]), atol=1e-3)
-        output = theirs.generate(inputs.input_ids, num_beams=1, do_sample=False, max_new_tokens=inputs.input_ids.shape[1] + 10)[0]
+        np.testing.assert_allclose(
+            ours.score(target, source, per_token=True), picked(theirs(**inputs).logits, inputs.labels[0]), atol=1e-3
+        )
+        output = theirs.generate(
+            inputs.input_ids, num_beams=1, do_sample=False, max_new_tokens=inputs.input_ids.shape[1] + 10
+        )[0]
         (((ids, _),),) = greedy.search(encode_sources(ours._runtime, [source], ""))
         assert ids == [token for token in output[1:].tolist() if token != tokenizer.eos_token_id]
         assert greedy([source])[0][0].text == tokenizer.decode(output, skip_special_tokens=True).strip()
@@ -103,12 +110,16 @@ def test_marian_as_opus_mt_lays_it_out(tmp_path):
     pieces = ["</s>", "<unk>", ">>pt<<"]
     for name, lines in zip(("source.spm", "target.spm"), zip(*demo_pairs("dev"), strict=True), strict=True):
         model = io.BytesIO()
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=model, vocab_size=60, minloglevel=2)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=model, vocab_size=60, minloglevel=2
+        )
         (tmp_path / name).write_bytes(model.getvalue())
         pieces += sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).id_to_piece(list(range(3, 60)))
     ids = {piece: number for number, piece in enumerate(dict.fromkeys([*pieces, "<pad>"]))}
     (tmp_path / "vocab.json").write_text(json.dumps(ids))
-    transformers.MarianTokenizer(*(str(tmp_path / name) for name in ("source.spm", "target.spm", "vocab.json"))).save_pretrained(tmp_path)
+    transformers.MarianTokenizer(
+        *(str(tmp_path / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    ).save_pretrained(tmp_path)
 
     torch.manual_seed(0)
     pad, sizes = ids["<pad>"], {"layers": 2, "attention_heads": 4, "ffn_dim": 48}

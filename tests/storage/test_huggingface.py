@@ -38,7 +38,9 @@ def test_an_export_imports_as_the_same_function(name, tmp_path):
     bundle = random_bundle(**FAMILIES[name])
     export_huggingface(bundle, tmp_path / "model")
     assert json.loads((tmp_path / "model" / "config.json").read_text())["model_type"] == name.split()[0]
-    np.testing.assert_allclose(scores(transformer_jax.load(tmp_path / "model")), scores(Model(Runtime(bundle))), atol=1e-4)
+    np.testing.assert_allclose(
+        scores(transformer_jax.load(tmp_path / "model")), scores(Model(Runtime(bundle))), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,9 @@ def test_a_variant_that_no_family_expresses_is_refused_by_field(family, field, v
 def test_an_output_matrix_that_differs_is_imported_untied_whatever_the_config_says(gpt2):
     tensors = safetensors.numpy.load_file(gpt2 / "model.safetensors")
     for factor, tied in [(1, True), (2, False)]:
-        safetensors.numpy.save_file(tensors | {"lm_head.weight": factor * tensors["transformer.wte.weight"]}, gpt2 / "model.safetensors")
+        safetensors.numpy.save_file(
+            tensors | {"lm_head.weight": factor * tensors["transformer.wte.weight"]}, gpt2 / "model.safetensors"
+        )
         assert transformer_jax.load(gpt2).config.model.tie_embeddings is tied
 
 
@@ -63,9 +67,13 @@ def test_flax_weights_load_like_safetensors(gpt2):
     expected, tree = weights(gpt2), {}
     for name, tensor in safetensors.numpy.load_file(gpt2 / "model.safetensors").items():
         kind = "embedding" if ".w" in name[:13] else "scale" if "ln_" in name else "kernel"
-        tree[name.replace(".weight", f".{kind}").removeprefix("transformer.")] = tensor.T if kind == "kernel" else tensor
+        tree[name.replace(".weight", f".{kind}").removeprefix("transformer.")] = (
+            tensor.T if kind == "kernel" else tensor
+        )
     (gpt2 / "model.safetensors").unlink()
-    (gpt2 / "flax_model.msgpack").write_bytes(flax.serialization.msgpack_serialize(flax.traverse_util.unflatten_dict(tree, sep=".")))
+    (gpt2 / "flax_model.msgpack").write_bytes(
+        flax.serialization.msgpack_serialize(flax.traverse_util.unflatten_dict(tree, sep="."))
+    )
     np.testing.assert_equal(weights(gpt2), expected)
 
 
@@ -99,7 +107,9 @@ def test_what_cannot_be_imported_faithfully_is_refused(gpt2, changes, message):
 
 def test_the_trained_model_translates_alike_as_marian(cli, translator, tmp_path):
     cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'marian'}", "--format=huggingface")
-    assert transformer_jax.load(tmp_path / "marian").translate("the cat saw one dog") == translator.translate("the cat saw one dog")
+    assert transformer_jax.load(tmp_path / "marian").translate("the cat saw one dog") == translator.translate(
+        "the cat saw one dog"
+    )
 
 
 def test_an_unreachable_hub_is_a_short_error(tmp_path):

@@ -19,12 +19,21 @@ def dry_run(cli):
 
 
 def test_table_3_has_the_published_sizes(dry_run):
-    sizes = {row["name"]: row["parameters"] / 1e6 for row in dry_run(f"--study={ROOT}/experiments/table3_wmt14.toml")["variants"]}
+    sizes = {
+        row["name"]: row["parameters"] / 1e6
+        for row in dry_run(f"--study={ROOT}/experiments/table3_wmt14.toml")["variants"]
+    }
     assert sizes == pytest.approx(PUBLISHED, rel=0.07)
 
 
 def test_one_factor_at_a_time_or_a_grid_and_no_variant_twice(dry_run, tmp_path):
-    flags = ["--preset=demo", "--vary=model.norm=layer,rms", "--vary=model.d_k=16,8", "--seeds=2", f"--workdir={tmp_path}/a"]
+    flags = [
+        "--preset=demo",
+        "--vary=model.norm=layer,rms",
+        "--vary=model.d_k=16,8",
+        "--seeds=2",
+        f"--workdir={tmp_path}/a",
+    ]
     single, grid = dry_run(*flags), dry_run(*flags, "--grid")
     assert [row["changes"] for row in single["variants"]] == [{}, {"model.norm": "rms"}, {"model.d_k": 8}]
     assert single["same_as"] == {"model.norm=layer": "baseline", "model.d_k=16": "baseline"}
@@ -45,5 +54,7 @@ def test_one_factor_at_a_time_or_a_grid_and_no_variant_twice(dry_run, tmp_path):
     ],
 )
 def test_a_mistake_is_refused_before_anything_trains(cli, tmp_path, flag, message):
-    assert message in cli("ablate", "--preset=demo", "--vary=model.norm=rms", flag, f"--workdir={tmp_path}", status=2).err
+    assert (
+        message in cli("ablate", "--preset=demo", "--vary=model.norm=rms", flag, f"--workdir={tmp_path}", status=2).err
+    )
     assert not list(tmp_path.iterdir())

@@ -23,7 +23,11 @@ def study(cli, tmp_path):
 def test_every_format_has_the_figures_and_keeps_a_name_as_text(study):
     report = json.loads((study / "report.json").read_text("utf-8"))
     bleu = report["variants"][1]["metrics"]["bleu"]
-    assert report["variants"][1]["name"] == NAME and bleu["low"] < bleu["difference"] < bleu["high"] and bleu["detectable"] > 0
+    assert (
+        report["variants"][1]["name"] == NAME
+        and bleu["low"] < bleu["difference"] < bleu["high"]
+        and bleu["detectable"] > 0
+    )
     assert "tok:13a" in report["signature"] and "jax" in report["versions"] and report["hardware"]
     _, row = csv.DictReader((study / "report.csv").read_text("utf-8").splitlines())
     assert row["variant"] == "'" + NAME and float(row["bleu_p_holm"]) == bleu["p_holm"]
@@ -34,6 +38,10 @@ def test_every_format_has_the_figures_and_keeps_a_name_as_text(study):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
 def test_the_latex_compiles(study):
-    (study / "paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\end{document}")
-    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=study, capture_output=True, stdin=subprocess.DEVNULL)
+    (study / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\end{document}"
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"], cwd=study, capture_output=True, stdin=subprocess.DEVNULL
+    )
     assert done.returncode == 0, done.stdout.decode(errors="replace")

@@ -5,14 +5,26 @@ from tests.helpers import as_flags, finish, metrics, snapshot, start, wait_until
 
 
 def scores(workdir):
-    return {row["name"]: [run.get("scores") for run in row["runs"]] for row in json.loads((workdir / "report.json").read_text())["variants"]}
+    return {
+        row["name"]: [run.get("scores") for run in row["runs"]]
+        for row in json.loads((workdir / "report.json").read_text())["variants"]
+    }
 
 
 def test_a_killed_study_ends_like_one_done_in_shards_and_failures_stay_in_the_table(tiny, tmp_path, cli):
     """With a language model, which compiles the least. The stored study is of a translation model."""
     text = {f"data.{split}_{side}": "" for split in ("train", "dev") for side in ("source", "target")}
-    text |= {"data.train_text": tiny.data.train_target, "data.dev_text": tiny.data.dev_target, "model.encoder_layers": 0}
-    command = ["ablate", *as_flags(tiny.override(text | {"data.vocab_size": 320})), "--seeds=1", "--vary=train.steps=25"]
+    text |= {
+        "data.train_text": tiny.data.train_target,
+        "data.dev_text": tiny.data.dev_target,
+        "model.encoder_layers": 0,
+    }
+    command = [
+        "ablate",
+        *as_flags(tiny.override(text | {"data.vocab_size": 320})),
+        "--seeds=1",
+        "--vary=train.steps=25",
+    ]
     killed, sharded = tmp_path / "killed", tmp_path / "sharded"
 
     study = start(*command, f"--workdir={killed}")

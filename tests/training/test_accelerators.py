@@ -24,7 +24,12 @@ def lowered(function, platform, *arguments):
 
 @pytest.mark.parametrize(
     ("platform", "changes"),
-    [("tpu", {}), ("cuda", {}), ("cuda", MESH), ("tpu", MESH | {"model.attention_kernel": "splash", "model.scan_layers": True})],
+    [
+        ("tpu", {}),
+        ("cuda", {}),
+        ("cuda", MESH),
+        ("tpu", MESH | {"model.attention_kernel": "splash", "model.scan_layers": True}),
+    ],
 )
 def test_the_train_step_lowers_and_donates_its_state(platform, changes, tiny):
     config = tiny.override(changes | {"model.dtype": "bfloat16"}).sized()
@@ -40,8 +45,13 @@ def test_the_decode_steps_lower(platform, translator, language_model):
     runtime, rows = translator._runtime, Sequences.from_lists([[4, 5]], 16)
     arguments = runtime.model, 4, 8, runtime.weights(), rows, np.array([7]), 2
     assert "dot_general" in lowered(translation._begin, platform, *arguments)
-    search, rules = translation._begin.eval_shape(*arguments), translation.Translator(runtime, runtime.config.decode).rules
-    assert "stablehlo.while" in lowered(translation._continue, platform, runtime.model, runtime.weights(), search, rules, 0)
+    search, rules = (
+        translation._begin.eval_shape(*arguments),
+        translation.Translator(runtime, runtime.config.decode).rules,
+    )
+    assert "stablehlo.while" in lowered(
+        translation._continue, platform, runtime.model, runtime.weights(), search, rules, 0
+    )
 
     runtime = language_model._runtime
     arguments = runtime.weights(), empty_cache(runtime.model.config, 1, 32), rows, np.zeros((1, 4), np.uint32)
@@ -52,7 +62,9 @@ def test_the_plan_of_gpt3_counts_its_parameters_without_allocating_them(cli):
     plan = json.loads(cli("plan", "--preset=gpt3-175b", "--json").out)
     assert round(plan["parameters"] / 1e9, 1) == 174.6 and plan["total_flops"] == pytest.approx(3.14e23, rel=0.04)
     assert plan["bytes_by_use"]["optimizer"] == pytest.approx(8 * plan["parameters"]) and plan["advice"]
-    sharded = json.loads(cli("plan", "--preset=gpt3-175b", "--json", "--parallel.strategy=mesh", "--parallel.fsdp=256").out)
+    sharded = json.loads(
+        cli("plan", "--preset=gpt3-175b", "--json", "--parallel.strategy=mesh", "--parallel.fsdp=256").out
+    )
     assert sharded["bytes_by_use"]["parameters"] == pytest.approx(4 * plan["parameters"] / 256, rel=0.03)
     assert "63,082,496" in cli("plan", "--preset=base").out
     assert "not a TPU topology" in cli("plan", "--topology=big", status=2).err
@@ -62,6 +74,8 @@ def test_the_plan_of_gpt3_counts_its_parameters_without_allocating_them(cli):
 @pytest.mark.parametrize(("flags", "fits"), [(["--preset=demo"], True), (["--preset=gpt3-6.7b"], False)])
 def test_the_tpu_compiler_says_whether_a_step_fits(flags, fits):
     """Run this with no network, as `.ci/run` does."""
-    plan = json.loads(finish(start("plan", "--topology=v5e:2x2", "--json", *flags, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}))[0])
+    plan = json.loads(
+        finish(start("plan", "--topology=v5e:2x2", "--json", *flags, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}))[0]
+    )
     assert plan["fits"] is fits and bool(plan["advice"]) is not fits
     assert (0 < plan["bytes_per_device"] < 16 << 30) is fits

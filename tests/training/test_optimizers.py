@@ -12,17 +12,23 @@ MODEL = small_model(encoder_layers=0)
 
 def direction(gradients, **train):
     optimizer = make_optimizer(Config(MODEL).override({f"train.{name}": value for name, value in train.items()}))
-    return flatten(jax.jit(lambda g, p: optimizer.update(g, optimizer.init(p), p)[0])(gradients, random_parameters(MODEL)))
+    return flatten(
+        jax.jit(lambda g, p: optimizer.update(g, optimizer.init(p), p)[0])(gradients, random_parameters(MODEL))
+    )
 
 
 @pytest.mark.parametrize("step", [1, 100, 4000, 4001, 100_000])
 def test_the_default_rate_is_the_papers(step):
-    assert learning_rate(preset("base"), step) == pytest.approx(512**-0.5 * min(step**-0.5, step * 4000**-1.5), rel=1e-5)
+    assert learning_rate(preset("base"), step) == pytest.approx(
+        512**-0.5 * min(step**-0.5, step * 4000**-1.5), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("schedule", "at_a_quarter"), [("linear", 0.75), ("cosine", 0.8536), ("constant", 1)])
 def test_a_schedule_warms_up_and_decays(schedule, at_a_quarter):
-    config = Config().override({"train.schedule": schedule, "train.steps": 109, "train.warmup_steps": 10, "train.learning_rate": 1})
+    config = Config().override(
+        {"train.schedule": schedule, "train.steps": 109, "train.warmup_steps": 10, "train.learning_rate": 1}
+    )
     assert [learning_rate(config, step) for step in (5, 10, 35)] == pytest.approx([0.5, 1, at_a_quarter], abs=1e-4)
 
 

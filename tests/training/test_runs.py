@@ -33,7 +33,9 @@ def copy(finished, tmp_path):
 
 def before_each_save(monkeypatch, change):
     after = loop.Loop._after
-    monkeypatch.setattr(loop.Loop, "_after", lambda self, step, state, *rest: after(self, step, change(step, state), *rest))
+    monkeypatch.setattr(
+        loop.Loop, "_after", lambda self, step, state, *rest: after(self, step, change(step, state), *rest)
+    )
 
 
 def test_a_run_learns_and_leaves_its_records(finished):
@@ -44,7 +46,9 @@ def test_a_run_learns_and_leaves_its_records(finished):
     assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG") and any(finished.glob("tensorboard/events.*"))
 
 
-def test_a_run_stopped_by_a_signal_resumes_bit_for_bit_and_compiles_its_step_once(tiny, finished, tmp_path, monkeypatch, caplog):
+def test_a_run_stopped_by_a_signal_resumes_bit_for_bit_and_compiles_its_step_once(
+    tiny, finished, tmp_path, monkeypatch, caplog
+):
     before_each_save(monkeypatch, lambda step, state: (step == 6 and os.kill(os.getpid(), signal.SIGTERM)) or state)
     with pytest.raises(Stopped, match="step 7,"):
         transformer_jax.train(tiny, tmp_path)
@@ -97,7 +101,10 @@ def test_a_missing_model_a_missing_step_and_another_tokenizer_are_errors(copy, t
 
 
 def largest(folder):
-    return max((path for path in folder.rglob("*") if path.is_file() and "/d/" in str(path)), key=lambda path: path.stat().st_size)
+    return max(
+        (path for path in folder.rglob("*") if path.is_file() and "/d/" in str(path)),
+        key=lambda path: path.stat().st_size,
+    )
 
 
 def flip_a_bit(checkpoint):
@@ -143,7 +150,9 @@ def test_a_run_stands_for_its_best_checkpoint_or_on_request_the_mean_of_the_last
 
 
 def test_weights_that_turn_nan_are_never_saved(tiny, copy, monkeypatch):
-    before_each_save(monkeypatch, lambda step, state: state._replace(parameters=jax.tree.map(lambda x: x * np.nan, state.parameters)))
+    before_each_save(
+        monkeypatch, lambda step, state: state._replace(parameters=jax.tree.map(lambda x: x * np.nan, state.parameters))
+    )
     with pytest.raises(Diverged, match="step 25"):
         transformer_jax.train(tiny.override({"train.steps": 29}), copy)
     assert steps_saved(copy) == [15, 20] and np.isfinite(weights(copy)["tokens"]).all()
@@ -179,19 +188,42 @@ def test_fine_tuning_takes_the_weights_and_starts_all_else_anew(tiny, tmp_path):
     assert metrics(tmp_path, "dev_loss")[0][1] == pytest.approx(-scores.mean(), rel=1e-4)
 
 
-def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profiles_and_saves(tiny, tmp_path, cli, monkeypatch):
+def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profiles_and_saves(
+    tiny, tmp_path, cli, monkeypatch
+):
     monkeypatch.setitem(costs.CHIPS, "cpu", costs.Chip(1e12, 1))
-    files = [f"--data.train_text={tiny.data.train_target}", f"--data.dev_text={tiny.data.dev_target}", "--data.documents=line"]
-    sizes = ["--model.decoder_layers=1", "--model.d_model=24", "--model.d_ff=8", "--data.max_length=32", "--train.batch_tokens=64"]
-    options = ["--train.steps=6", "--train.profile_steps=1", "--model.dtype=bfloat16", "--model.attention_kernel=splash"]
+    files = [
+        f"--data.train_text={tiny.data.train_target}",
+        f"--data.dev_text={tiny.data.dev_target}",
+        "--data.documents=line",
+    ]
+    sizes = [
+        "--model.decoder_layers=1",
+        "--model.d_model=24",
+        "--model.d_ff=8",
+        "--data.max_length=32",
+        "--train.batch_tokens=64",
+    ]
+    options = [
+        "--train.steps=6",
+        "--train.profile_steps=1",
+        "--model.dtype=bfloat16",
+        "--model.attention_kernel=splash",
+    ]
     log = cli("train", "--preset=gpt2", f"--workdir={tmp_path}", *files, *sizes, *options).err
     assert log.count("Using XLA's attention") == 1 and steps_saved(tmp_path) == [6] and metrics(tmp_path, "dev_loss")
-    assert any(tmp_path.glob("tensorboard/plugins/profile/*/*")) and 0 < metrics(tmp_path, "model_flops_utilisation")[0][1] < 1
+    assert (
+        any(tmp_path.glob("tensorboard/plugins/profile/*/*"))
+        and 0 < metrics(tmp_path, "model_flops_utilisation")[0][1] < 1
+    )
 
 
 def test_a_killed_run_and_one_that_met_a_full_disk_end_with_the_same_bits(tiny, finished, tmp_path):
     command = ["train", f"--workdir={tmp_path}", *as_flags(tiny)]
-    for moment in (lambda: any(tmp_path.glob("checkpoints/10.*")) or 10 in steps_saved(tmp_path), lambda: len(metrics(tmp_path)) > 12):
+    for moment in (
+        lambda: any(tmp_path.glob("checkpoints/10.*")) or 10 in steps_saved(tmp_path),
+        lambda: len(metrics(tmp_path)) > 12,
+    ):
         process = helpers.start(*command)
         helpers.wait_until(moment, process)
         process.kill()

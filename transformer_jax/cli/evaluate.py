@@ -52,7 +52,9 @@ def run(flags: Flags) -> None:
     from transformer_jax.evaluation.reports import evaluate_text, evaluate_translation
 
     if flags.text is None:
-        result = evaluate_translation(Translator(runtime, flags.decoding(runtime.config.decode), flags.batch_size), data)
+        result = evaluate_translation(
+            Translator(runtime, flags.decoding(runtime.config.decode), flags.batch_size), data
+        )
     else:
         result = evaluate_text(runtime, data, flags.context, flags.stride)
     rows = [f"{name:<14} {round(value, 4) if isinstance(value, float) else value}" for name, value in result.items()]

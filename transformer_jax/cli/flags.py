@@ -79,7 +79,9 @@ class Flags:
             raise UserError(f"There is no flag --{error.flagname}.", remedy) from None
         except (flags.Error, UnicodeError) as error:
             cause = re.sub(r"^ERROR:: ", "", str(error).splitlines()[0]).rstrip(".")
-            raise UserError(f"{cause[0].upper()}{cause[1:]}.", "Write it as --name=value. --help lists the flags.") from None
+            raise UserError(
+                f"{cause[0].upper()}{cause[1:]}.", "Write it as --name=value. --help lists the flags."
+            ) from None
         if leftovers:
             raise UserError(
                 f"The word {leftovers[0]!r} belongs to no flag.",

@@ -32,7 +32,9 @@ def run(flags: Flags) -> None:
     from transformer_jax.decoding.sampling import Sampling
 
     how = Sampling(flags.temperature, flags.top_k, flags.top_p)
-    prompts = [common.typed(flags.prompt)] if flags.input is None else [*common.reader(flags).lines(flags.input, "text")]
+    prompts = (
+        [common.typed(flags.prompt)] if flags.input is None else [*common.reader(flags).lines(flags.input, "text")]
+    )
     streams = len(prompts) == 1 and sys.stdout.isatty() and not flags.json
     stream = (lambda text: print(text, end="", flush=True)) if streams else None
     runtime = common.open_model(flags)

@@ -25,7 +25,9 @@ def define(flags: Flags) -> None:
 
 def _text(ranking: dict[str, Any], grids: dict[str, Any]) -> str:
     reach = max(ranking["heads"][0]["change"], 1e-9)
-    lines = [f"Loss {ranking['loss']:.4f} nats a token, on {ranking['tokens']:,} tokens. Its change when a head is masked:"]
+    lines = [
+        f"Loss {ranking['loss']:.4f} nats a token, on {ranking['tokens']:,} tokens. Its change when a head is masked:"
+    ]
     for kind, grid in grids.items():
         lines += ["", f"{kind + ' head':<12}" + "".join(f"{head:>9}" for head in range(grid.shape[1]))]
         for layer, row in enumerate(grid):

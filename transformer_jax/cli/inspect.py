@@ -23,7 +23,9 @@ def define(flags: Flags) -> None:
 
 
 def run(flags: Flags) -> None:
-    text, target, compare, words = (x and common.typed(x) for x in (flags.text, flags.target, flags.compare, flags.words))
+    text, target, compare, words = (
+        x and common.typed(x) for x in (flags.text, flags.target, flags.compare, flags.words)
+    )
     runtime = common.open_model(flags)
     from transformer_jax.inspection.tracing import trace
 

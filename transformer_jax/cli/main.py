@@ -41,7 +41,11 @@ def _help(command: ModuleType, flags: Flags, full: bool) -> str:
             lines.append(textwrap.fill(f"  --{name:<18} {flag.help}{default}", 110, subsequent_indent=" " * 23))
     if brief:
         names = " ".join(f"--{name}" for name in FIELDS)
-        lines += ["", "Config flags, which --helpfull explains:", textwrap.indent(textwrap.fill(names, 108, break_on_hyphens=False), "  ")]
+        lines += [
+            "",
+            "Config flags, which --helpfull explains:",
+            textwrap.indent(textwrap.fill(names, 108, break_on_hyphens=False), "  "),
+        ]
     return "\n".join(lines)
 
 

@@ -32,4 +32,6 @@ def run(flags: Flags) -> None:
     with common.output_lines(flags.output) as write:
         for first, run in common.chunks(pairs, sources + targets):
             left, right = zip(*run, strict=True)
-            write(f"{math.fsum(row):.6f}" for row in score_lines(runtime, right, left if sources else None, prefix, first))
+            write(
+                f"{math.fsum(row):.6f}" for row in score_lines(runtime, right, left if sources else None, prefix, first)
+            )

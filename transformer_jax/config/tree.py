@@ -83,7 +83,10 @@ class Config:
             limit = max(256, 2 * length) if model.has_encoder else length
         else:
             limit = max(DEFAULT_LENGTH_LIMIT, 2 * length)
-        sizes: dict[str, Any] = {"vocab_size": model.vocab_size or pieces, "max_positions": model.max_positions or limit}
+        sizes: dict[str, Any] = {
+            "vocab_size": model.vocab_size or pieces,
+            "max_positions": model.max_positions or limit,
+        }
         return dataclasses.replace(self, model=dataclasses.replace(model, **sizes))
 
     @property

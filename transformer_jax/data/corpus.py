@@ -108,4 +108,6 @@ def find_corpus(config: Config, scratch: str) -> Corpus:
             raise UserError(f"data.{name}_target has no source side.", f"Give --data.{name}_source too.")
         if not split.target and not all(map(table_format, split.source)):
             raise UserError(f"data.{name}_source has no target side.", f"Give --data.{name}_target too, or a table.")
-    return Corpus({name: split for name, split in splits.items() if any(split)}, Reader.from_config(data), data.documents)
+    return Corpus(
+        {name: split for name, split in splits.items() if any(split)}, Reader.from_config(data), data.documents
+    )

@@ -72,7 +72,9 @@ Triple = tuple[Noun, Verb, Noun]
 def _split_of(subject: Noun, verb: Verb, thing: Noun) -> str:
     if verb.english == "sat on" and {subject.english, thing.english} == {"cat", "mat"}:
         return "test"
-    return {0: "dev", 1: "test"}.get(zlib.crc32(f"{subject.english} {verb.english} {thing.english}".encode()) % 10, "train")
+    return {0: "dev", 1: "test"}.get(
+        zlib.crc32(f"{subject.english} {verb.english} {thing.english}".encode()) % 10, "train"
+    )
 
 
 def _phrase(rng: random.Random, noun: Noun, case: str) -> tuple[str, str, bool]:

@@ -91,7 +91,9 @@ class Reader:
 
     def _records(self, name: str, side: Side) -> Iterator[str]:
         if table_format(name):
-            return read_column(name, side, self.source_column if side == "source" else self.target_column, self.encoding)
+            return read_column(
+                name, side, self.source_column if side == "source" else self.target_column, self.encoding
+            )
         return read_lines(name, self.encoding)
 
     def lines(self, files: str | list[str], side: Side) -> Iterator[str]:

@@ -81,7 +81,9 @@ class PairRows(Rows):
         examples = _window_of(self.target.count, seed, epoch, window)
         rows, ids = pack(self.source.lengths(examples), self.target.lengths(examples), self.length), examples.tolist()
         # The last rows to be packed hold the leftovers, so the rows are shuffled again.
-        order = range(len(rows)) if seed is None else np.random.default_rng([seed, epoch, window, 2]).permutation(len(rows))
+        order = (
+            range(len(rows)) if seed is None else np.random.default_rng([seed, epoch, window, 2]).permutation(len(rows))
+        )
         return [[ids[index] for index in rows[row]] for row in order]
 
     def fill(self, plans: list[Plan]) -> tuple[Sequences, Sequences, np.ndarray]:

@@ -34,7 +34,9 @@ def log_summary(splits: dict[str, TokenizedSplit], max_length: int) -> None:
             f"{counts['long']:,} longer than {max_length} tokens. Source tokens: {sides[0]}. Target: {sides[1]}."
         )
         if counts["in_dev"]:
-            logger.warning(f"{counts['in_dev']:,} dev sentences also occur in the training data, and flatter the dev scores.")
+            logger.warning(
+                f"{counts['in_dev']:,} dev sentences also occur in the training data, and flatter the dev scores."
+            )
         if (start := first_misaligned(*lengths)) is not None:
             logger.warning(
                 f"The two sides of {name} look misaligned: from about pair {start + 1:,} their lengths do not go "

@@ -74,7 +74,9 @@ def _write_pairs(
             unseen.difference_update(source for source, _ in whole)
             left = tokenizer.encode([config.decode.prefix + source for source, _ in whole], source=True)
             right = tokenizer.encode([target for _, target in whole])
-            encoded = [(source + end, target + end) for source, target in zip(left, right, strict=True) if source and target]
+            encoded = [
+                (source + end, target + end) for source, target in zip(left, right, strict=True) if source and target
+            ]
             kept = [pair for pair in encoded if max(map(len, pair)) <= config.data.max_length]
             sources.write([source for source, _ in kept])
             targets.write([target for _, target in kept])

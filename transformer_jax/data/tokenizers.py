@@ -107,7 +107,9 @@ class Marian(Tokenizer):
 
     @functools.cached_property
     def _processors(self) -> dict[str, Any]:
-        return {name: sentencepiece.SentencePieceProcessor(model_proto=self.files[name]) for name in self.file_names[:2]}
+        return {
+            name: sentencepiece.SentencePieceProcessor(model_proto=self.files[name]) for name in self.file_names[:2]
+        }
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -25,7 +25,13 @@ MAX_NEW_TOKENS = 1_000_000
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _next(
-    model: Transformer, how: Sampling, banned: tuple[int, ...], weights: Weights, cache: Cache, new: Sequences, draws: Array
+    model: Transformer,
+    how: Sampling,
+    banned: tuple[int, ...],
+    weights: Weights,
+    cache: Cache,
+    new: Sequences,
+    draws: Array,
 ) -> tuple[Array, Cache]:
     """Reads new tokens into the cache, and picks the one after each row's last. `draws` [batch 4] seed that."""
     bound = model.bind(weights.variables)
@@ -52,7 +58,12 @@ def encode_prompt(runtime: Runtime, prompt: str) -> Ids:
 
 
 def _continue(
-    runtime: Runtime, weights: Weights, rows: list[tuple[Ids, list[int]]], how: Sampling, most: int, show: Callable[[Ids], None]
+    runtime: Runtime,
+    weights: Weights,
+    rows: list[tuple[Ids, list[int]]],
+    how: Sampling,
+    most: int,
+    show: Callable[[Ids], None],
 ) -> list[Ids]:
     context, end = runtime.config.data.max_length, runtime.tokenizer.end_id
     texts, seeds = [list(prompt) for prompt, _ in rows], [seed for _, seed in rows]
@@ -91,7 +102,9 @@ def generate(
 ) -> list[str]:
     """The continuation of each prompt. `stream` is given that of a single prompt in parts, as they come."""
     runtime.require_encoder(False, "continue a prompt")
-    require(0 <= max_new_tokens <= MAX_NEW_TOKENS, f"max_new_tokens cannot be {max_new_tokens}.", "Give 0 to 1,000,000.")
+    require(
+        0 <= max_new_tokens <= MAX_NEW_TOKENS, f"max_new_tokens cannot be {max_new_tokens}.", "Give 0 to 1,000,000."
+    )
     require(0 <= seed < 2**32, f"seed cannot be {seed}.", "Give a number from 0 to 2^32 - 1.")
     require(1 <= batch_size <= 4096, f"batch_size cannot be {batch_size}.", "Give a number from 1 to 4096.")
     context, rows, seen = runtime.config.data.max_length, [], collections.Counter[str]()

@@ -42,9 +42,13 @@ class _Search(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _begin(model: Transformer, beams: int, steps: int, weights: Weights, source: Sequences, limits: Array, start: int) -> _Search:
+def _begin(
+    model: Transformer, beams: int, steps: int, weights: Weights, source: Sequences, limits: Array, start: int
+) -> _Search:
     memory = model.bind(weights.variables).remember(source, weights.ablation)
-    return _Search(beam.begin(limits, beams, steps, start), empty_cache(model.config, len(limits), beams * steps), memory)
+    return _Search(
+        beam.begin(limits, beams, steps, start), empty_cache(model.config, len(limits), beams * steps), memory
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -94,7 +98,9 @@ class Translator:
                 raise UserError(f"The model's scores for line {first_line + index} are NaN.", "Use other weights.")
             results[index] = [Hypothesis(self._text(ids), score) for ids, score in found]
             if len(found[0][0]) == self._limit(len(sources[index])):
-                logger.warning(f"Line {first_line + index}: the translation ends at its limit of {len(found[0][0])} tokens.")
+                logger.warning(
+                    f"Line {first_line + index}: the translation ends at its limit of {len(found[0][0])} tokens."
+                )
         return results
 
     def search(self, sources: Sequence[Ids]) -> list[list[tuple[Ids, float]]]:
@@ -125,7 +131,9 @@ class Translator:
         tokens, scores = np.array(search.beams.finished_tokens).tolist(), np.array(search.beams.finished_scores)
         for group in groups(np.flatnonzero(~np.asarray(search.beams.done)), few):
             rest = _continue(model, weights, _narrow(most_steps, search, np.resize(group, few)), self.rules, 0).beams
-            for row, *found in zip(group, rest.finished_tokens.tolist(), np.asarray(rest.finished_scores), strict=False):
+            for row, *found in zip(
+                group, rest.finished_tokens.tolist(), np.asarray(rest.finished_scores), strict=False
+            ):
                 tokens[row], scores[row] = found
 
         def best(row: int) -> list[tuple[Ids, float]]:

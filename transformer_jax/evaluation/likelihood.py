@@ -69,7 +69,9 @@ def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: in
     runtime.require_encoder(False, "score a text without a source")
     limit = runtime.config.model.max_positions
     require(1 <= context <= limit, f"The context cannot be {context}.", f"Give a number from 1 to {limit}.")
-    require(1 <= stride <= context, f"The stride cannot be {stride}.", f"Give a number from 1 to the context, {context}.")
+    require(
+        1 <= stride <= context, f"The stride cannot be {stride}.", f"Give a number from 1 to the context, {context}."
+    )
     overlap, examples, owners = context - stride, [], []
     for index, ids in enumerate(texts):
         started = [runtime.start_id, *ids]

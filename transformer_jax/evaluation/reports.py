@@ -44,12 +44,17 @@ def encode_documents(runtime: Runtime, documents: Iterable[Iterable[str]]) -> tu
     return texts, size
 
 
-def evaluate_text(runtime: Runtime, documents: Iterable[Iterable[str]], context: int = 0, stride: int = 0) -> dict[str, Any]:
+def evaluate_text(
+    runtime: Runtime, documents: Iterable[Iterable[str]], context: int = 0, stride: int = 0
+) -> dict[str, Any]:
     """The loss in nats a token. By default the windows are as long as in training, and do not overlap."""
     runtime.require_encoder(False, "be evaluated on plain text")
     context = context or runtime.config.data.max_length
     texts, size = encode_documents(runtime, documents)
-    nats, tokens = -math.fsum(map(math.fsum, score_texts(runtime, texts, context, stride or context))), sum(map(len, texts))
+    nats, tokens = (
+        -math.fsum(map(math.fsum, score_texts(runtime, texts, context, stride or context))),
+        sum(map(len, texts)),
+    )
     return {
         "loss": nats / tokens,
         "perplexity": perplexity(nats / tokens),

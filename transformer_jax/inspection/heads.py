@@ -45,7 +45,9 @@ def rank_heads(runtime: Runtime, score: Scorer) -> dict[str, Any]:
             for head in range(runtime.config.model.num_heads):
                 name = f"{kind}.{layer}.{head}"
                 loss = -math.fsum(value for row in score(runtime.without([name])) for value in row) / len(whole)
-                heads.append({"name": name, "kind": kind, "layer": layer, "head": head, "loss": loss, "change": loss - baseline})
+                heads.append(
+                    {"name": name, "kind": kind, "layer": layer, "head": head, "loss": loss, "change": loss - baseline}
+                )
     return {"loss": baseline, "tokens": len(whole), "heads": sorted(heads, key=lambda head: -head["change"])}
 
 

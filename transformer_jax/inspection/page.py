@@ -20,7 +20,11 @@ from transformer_jax.model.transformer import Transformer
 MAX_TOKENS = 128
 TEMPERATURES = (0.1, 0.25, 0.5, 0.7, 1.0, 1.3, 1.6, 2.0, 3.0, 5.0)
 _TOP = 10
-_ATTENTIONS = {"encoder": "encoder.self_attention", "decoder": "decoder.self_attention", "cross": "decoder.cross_attention"}
+_ATTENTIONS = {
+    "encoder": "encoder.self_attention",
+    "decoder": "decoder.self_attention",
+    "cross": "decoder.cross_attention",
+}
 
 
 def _packed(array: Any, dtype: str = "float32") -> dict[str, Any]:
@@ -80,7 +84,9 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
     config = runtime.config.model
     stacks = ["encoder", "decoder"] if config.has_encoder else ["decoder"]
     longest = max(len(trace[f"{stack}.ids"]) for stack in stacks)
-    require(longest <= MAX_TOKENS, f"The text has {longest} tokens, and a page shows at most {MAX_TOKENS}.", "Shorten it.")
+    require(
+        longest <= MAX_TOKENS, f"The text has {longest} tokens, and a page shows at most {MAX_TOKENS}.", "Shorten it."
+    )
     data = {
         "stacks": {stack: _stack(runtime, trace, stack) for stack in stacks},
         "embeddings": geometry.embeddings(runtime, trace[f"{stacks[0]}.ids"], words),
@@ -90,7 +96,9 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
         "softmax": _softmax(runtime, trace),
     }
     data = jax.tree.map(lambda leaf: _packed(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf, data)
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("transformer_jax.inspection", "assets"), autoescape=True)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("transformer_jax.inspection", "assets"), autoescape=True
+    )
     return environment.get_template("page.html").render(
         data=data,
         model=config,

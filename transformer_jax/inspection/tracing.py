@@ -64,7 +64,11 @@ class Trace(Mapping[str, np.ndarray]):
 
     def page(self, words: Sequence[str] = (), compare: str | None = None, title: str = "") -> str:
         """One self-contained HTML page. `compare` is a second text that has a word in common with the first."""
-        other = None if compare is None else trace(self._runtime, compare, "" if self.target_tokens else None, self._options)
+        other = (
+            None
+            if compare is None
+            else trace(self._runtime, compare, "" if self.target_tokens else None, self._options)
+        )
         return render(self._runtime, self, other, words, title)
 
     def _repr_html_(self) -> str:
@@ -77,7 +81,10 @@ def _forward(model: Transformer, weights: Weights, target: Sequences, source: Se
         return model.logits(model.hidden(target, source, ablation=weights.ablation))
 
     logits, sown = model.apply(weights.variables, method=run, mutable="intermediates")
-    arrays, layers = {"logits": logits[0], "probabilities": jax.nn.softmax(logits[0])}, dict[str, dict[int, jax.Array]]()
+    arrays, layers = (
+        {"logits": logits[0], "probabilities": jax.nn.softmax(logits[0])},
+        dict[str, dict[int, jax.Array]](),
+    )
     for (stack, *path), (value,) in flatten_dict(sown["intermediates"]).items():
         value = value[0, 0] if path[-1] == "mask" else value[0].astype(jnp.float32)
         if path[0].startswith("layer_"):

@@ -3,18 +3,24 @@
 from jaxtyping import Array, Bool, Int
 
 
-def distances(query_positions: Int[Array, "batch q"], key_positions: Int[Array, "batch k"]) -> Int[Array, "batch 1 q k"]:
+def distances(
+    query_positions: Int[Array, "batch q"], key_positions: Int[Array, "batch k"]
+) -> Int[Array, "batch 1 q k"]:
     """How far each key lies after each query. Earlier keys are negative."""
     return key_positions[:, None, None, :] - query_positions[:, None, :, None]
 
 
-def segment_mask(query_segments: Int[Array, "batch q"], key_segments: Int[Array, "batch k"]) -> Bool[Array, "batch 1 q k"]:
+def segment_mask(
+    query_segments: Int[Array, "batch q"], key_segments: Int[Array, "batch k"]
+) -> Bool[Array, "batch 1 q k"]:
     """Keys of the query's own sequence. Segment 0 is padding, which nothing sees."""
     keys = key_segments[:, None, None, :]
     return (query_segments[:, None, :, None] == keys) & (keys > 0)
 
 
-def causal_mask(query_positions: Int[Array, "batch q"], key_positions: Int[Array, "batch k"]) -> Bool[Array, "batch 1 q k"]:
+def causal_mask(
+    query_positions: Int[Array, "batch q"], key_positions: Int[Array, "batch k"]
+) -> Bool[Array, "batch 1 q k"]:
     """Keys at or before the query (Vaswani et al. 2017, section 3.2.3)."""
     return distances(query_positions, key_positions) <= 0
 

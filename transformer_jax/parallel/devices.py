@@ -51,7 +51,9 @@ def _join_hosts(parallel: ParallelConfig) -> None:
 
 def start(parallel: ParallelConfig) -> list[jax.Device]:
     """The devices of all hosts. The CPU can be split only before JAX has computed anything."""
-    already_split = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    already_split = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
     if parallel.cpu_devices or not already_split:
         # One device a core beats XLA's own threads, which share out only the large operations.
         group = parallel.fsdp * parallel.tensor

@@ -27,7 +27,9 @@ class Damaged(UserError):
     """A checkpoint is not as it was written."""
 
     def __init__(self, path: epath.Path, problem: str) -> None:
-        super().__init__(f"The checkpoint {path} is damaged: {problem}.", "Restore it from a copy, or use another step.")
+        super().__init__(
+            f"The checkpoint {path} is damaged: {problem}.", "Restore it from a copy, or use another step."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,7 +207,11 @@ class Saver(Checkpoints):
             self._checkpointer.wait_until_finished()
         if is_leader():
             records = self.records()
-            kept = [*[r for r in records if r.regular][-self._keep :], *records[-min(2, self._keep) :], best_of(records)]
+            kept = [
+                *[r for r in records if r.regular][-self._keep :],
+                *records[-min(2, self._keep) :],
+                best_of(records),
+            ]
             for path in (self.folder / str(record.step) for record in records if record not in kept):
                 (path if is_remote(path) else path.rename(partial_name(path))).rmtree()
 

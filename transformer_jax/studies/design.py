@@ -19,7 +19,16 @@ BASELINE = "baseline"
 MAX_RUNS = 10_000
 Changes = dict[str, Any]
 
-_KEYS = {"title": str, "preset": str, "seeds": int, "primary": str, "grid": bool, "baseline": dict, "vary": dict, "variants": dict}
+_KEYS = {
+    "title": str,
+    "preset": str,
+    "seeds": int,
+    "primary": str,
+    "grid": bool,
+    "baseline": dict,
+    "vary": dict,
+    "variants": dict,
+}
 _SHARED = ("train.seed", "data.test_", "data.dev_", "decode.bleu_tokenizer")
 
 
@@ -95,7 +104,9 @@ def parse_vary(flags: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _label(changes: Changes) -> str:
-    return ", ".join(f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items())
+    return ", ".join(
+        f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items()
+    )
 
 
 def _meaning(config: Config) -> Changes:
@@ -133,11 +144,17 @@ def make_study(plan: Mapping[str, Any]) -> Study:
         [{field: parse_value(field, value)} for value in (values if isinstance(values, list) else [values])]
         for field, values in plan.get("vary", {}).items()
     ]
-    points = itertools.product(*factors) if plan.get("grid") and factors else ((one,) for factor in factors for one in factor)
+    points = (
+        itertools.product(*factors)
+        if plan.get("grid") and factors
+        else ((one,) for factor in factors for one in factor)
+    )
     varied = [{k: v for part in point for k, v in part.items()} for point in itertools.islice(points, MAX_RUNS + 1)]
     wanted = [(_label(changes), changes) for changes in varied] + list(plan.get("variants", {}).items())
     require(wanted, "The study has no variants.", "Give --vary=FIELD=A,B, or a --study file with [vary] or [variants].")
-    require(1 <= seeds <= MAX_RUNS // len(wanted), f"The study cannot have {seeds} seeds.", f"Plan 1 to {MAX_RUNS} runs.")
+    require(
+        1 <= seeds <= MAX_RUNS // len(wanted), f"The study cannot have {seeds} seeds.", f"Plan 1 to {MAX_RUNS} runs."
+    )
 
     variants, aliases, before = [Variant(BASELINE, {})], {}, baseline.flat()
     seen = {repr(_meaning(baseline)): BASELINE}
@@ -148,6 +165,8 @@ def make_study(plan: Mapping[str, Any]) -> Study:
             continue
         require(name not in seen.values(), f"Two variants are called {name!r}.", "Rename one.")
         seen[meaning] = name
-        variants.append(Variant(name, {field: value for field, value in config.flat().items() if value != before[field]}))
+        variants.append(
+            Variant(name, {field: value for field, value in config.flat().items() if value != before[field]})
+        )
     numbers = [baseline.train.seed + number for number in range(seeds)]
     return Study(plan.get("title", "Ablation study"), baseline, variants, numbers, primary, aliases)

@@ -65,10 +65,16 @@ def _translation(runtime: Runtime, pairs: Pairs, folder: epath.Path) -> dict[str
     lengths, bleu_counts = np.array(lengths_of(pairs)), np.array(counts["bleu"])
     order, longer = np.argsort(lengths, kind="stable"), int((lengths > config.data.max_length).sum())
     bins = [*np.array_split(order[: len(order) - longer], _LENGTH_BINS), order[len(order) - longer :]]
-    by_length = [[lengths[b].mean(), METRICS["bleu"](bleu_counts[b].sum(0))] for b in bins if len(b) >= min(_JOINED, len(order))]
-    joined = _joined(pairs, lengths.tolist(), config.data.max_length, config.model.max_positions) if longer < _JOINED else []
+    by_length = [
+        [lengths[b].mean(), METRICS["bleu"](bleu_counts[b].sum(0))] for b in bins if len(b) >= min(_JOINED, len(order))
+    ]
+    joined = (
+        _joined(pairs, lengths.tolist(), config.data.max_length, config.model.max_positions) if longer < _JOINED else []
+    )
     if joined:
-        by_length.append([np.mean(lengths_of(joined)), translation_scores(*translated(joined), options.bleu_tokenizer)["bleu"]])
+        by_length.append(
+            [np.mean(lengths_of(joined)), translation_scores(*translated(joined), options.bleu_tokenizer)["bleu"]]
+        )
     signature = translation_scores(hypotheses[:1], references[:1], options.bleu_tokenizer)["signature"]
     return {"counts": counts, "by_length": by_length, "joined": bool(joined), "signature": signature}
 
@@ -95,7 +101,9 @@ def _commit() -> str | None:
     if not (root / ".git").exists():
         return None
     try:
-        return subprocess.check_output(["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=root, text=True).strip()
+        return subprocess.check_output(
+            ["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=root, text=True
+        ).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 
@@ -117,14 +125,18 @@ def measure(config: Config, folder: epath.Path) -> dict[str, Any]:
             result = _translation(runtime, [pair for pair in corpus.pairs(split) if all(pair)], folder)
         else:
             result = _language(runtime, *encode_documents(runtime, corpus.documents(split)))
-    libraries = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax", "sacrebleu", "sentencepiece")}
+    libraries = {
+        name: importlib.metadata.version(name) for name in ("jax", "flax", "optax", "sacrebleu", "sentencepiece")
+    }
     return result | {
         "split": split,
         "scores": {name: METRICS[name](np.sum(counts, axis=0)) for name, counts in result["counts"].items()},
         "parameters": count_parameters(runtime.config.model),
         "tokens_per_second": statistics.median(series(read_metrics(folder), "target_tokens_per_second")[1] or [0]),
         "tokenizer": runtime.tokenizer.fingerprint(),
-        "versions": ", ".join(f"{name} {number}" for name, number in ({"transformer_jax": __version__} | libraries).items()),
+        "versions": ", ".join(
+            f"{name} {number}" for name, number in ({"transformer_jax": __version__} | libraries).items()
+        ),
         "commit": _commit(),
         "hardware": _hardware(),
     }

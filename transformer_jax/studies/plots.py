@@ -41,7 +41,9 @@ def _differences(report: Report) -> Figure:
             margin = None if entry["high"] is None else entry["high"] - entry["difference"]
             axes.errorbar(entry["difference"], place, xerr=margin, capsize=4, **style | {"markersize": 6})
     axes.set_yticks(range(len(rows)), [_label(row) for row, _ in rows])
-    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"{TITLES[metric]}: difference from the baseline, with its 95% interval")
+    axes.set(
+        ylim=(len(rows) - 0.4, -0.6), xlabel=f"{TITLES[metric]}: difference from the baseline, with its 95% interval"
+    )
     return figure
 
 
@@ -69,7 +71,9 @@ def figures(report: Report) -> dict[str, tuple[Figure, str]]:
     lengths, axes = _lines(report, "by_length")
     axes.axvline(report["training_length"], color="#888888", linestyle="--", linewidth=1)
     translates = "bleu" in report["metrics"]
-    axes.set(xlabel="Source tokens" if translates else "Position in the window", ylabel="BLEU" if translates else "Loss")
+    axes.set(
+        xlabel="Source tokens" if translates else "Position in the window", ylabel="BLEU" if translates else "Loss"
+    )
     joined = " The last point is made of test sentences joined end to end." * report["joined"]
     return {
         "differences": (_differences(report), "Each variant against the baseline."),

@@ -39,7 +39,9 @@ def write_files(report: tables.Report, workdir: epath.Path) -> None:
         "md": tables.markdown(report),
         "csv": tables.spreadsheet(report),
         "tex": tables.latex(report),
-        "html": environment.get_template("report.html").render(report=report, grids=grids, images=images, facts=tables.facts(report)),
+        "html": environment.get_template("report.html").render(
+            report=report, grids=grids, images=images, facts=tables.facts(report)
+        ),
     }
     for suffix, text in texts.items():
         write_whole(workdir / f"report.{suffix}", text)

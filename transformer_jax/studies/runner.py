@@ -38,7 +38,9 @@ def _work(config: Config, run: epath.Path, stop: threading.Event) -> None:
 
     command = [sys.executable, "-X", "utf8", "-m", "transformer_jax.studies.worker", json.dumps(job)]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace") as worker:
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
+    ) as worker:
         reader = threading.Thread(target=keep_log, args=[worker.stdout])
         reader.start()
         while worker.poll() is None and not stop.wait(0.1):
@@ -48,7 +50,10 @@ def _work(config: Config, run: epath.Path, stop: threading.Event) -> None:
     if stop.is_set():
         raise Stopped(_STOPPED)
     if not (run / "result.json").exists():
-        write_json(run / "result.json", {"status": "crashed", "reason": f"Exit status {worker.returncode}. {' '.join(last_lines)}"})
+        write_json(
+            run / "result.json",
+            {"status": "crashed", "reason": f"Exit status {worker.returncode}. {' '.join(last_lines)}"},
+        )
 
 
 def run_study(study: Study, workdir: epath.Path, shard: int, shards: int) -> None:

@@ -25,7 +25,9 @@ def _row(study: Study, variant: Variant, workdir: epath.Path) -> tuple[dict[str,
         result = read_result(folder)
         done += [result] * (result["status"] == "done")
         shown = {name: result[name] for name in ("status", "reason", "scores", "by_length") if name in result}
-        runs.append({"seed": seed, **shown, "dev_loss": list(zip(*series(read_metrics(folder), "dev_loss"), strict=True))})
+        runs.append(
+            {"seed": seed, **shown, "dev_loss": list(zip(*series(read_metrics(folder), "dev_loss"), strict=True))}
+        )
     row = {
         "name": variant.name,
         "changes": variant.changes,
@@ -40,13 +42,19 @@ def _row(study: Study, variant: Variant, workdir: epath.Path) -> tuple[dict[str,
 
 def _add_metric(name: str, rows: list[dict[str, Any]], results: list[list[Result]], is_primary: bool) -> None:
     counts = {index: np.array([r["counts"][name] for r in done], float) for index, done in enumerate(results) if done}
-    samples = {index: significance.sample(x, METRICS[name], significance.resamples(x.shape[1])) for index, x in counts.items()}
+    samples = {
+        index: significance.sample(x, METRICS[name], significance.resamples(x.shape[1])) for index, x in counts.items()
+    }
     tested = {}
     for index, sample in samples.items():
         deviation = float(sample.scores.std(ddof=1)) if len(sample.scores) > 1 else None
         rows[index]["metrics"][name] = entry = {"mean": float(sample.scores.mean()), "std": deviation}
         # A perplexity is per token, so two tokenizers' are not comparable.
-        if index and 0 in samples and (name != "perplexity" or results[index][0]["tokenizer"] == results[0][0]["tokenizer"]):
+        if (
+            index
+            and 0 in samples
+            and (name != "perplexity" or results[index][0]["tokenizer"] == results[0][0]["tokenizer"])
+        ):
             difference = significance.compare(sample, samples[0])
             entry |= {"difference": difference.estimate, "low": difference.low, "high": difference.high}
             entry["p_value"] = difference.p_value
@@ -62,9 +70,13 @@ def _notes(study: Study, rows: list[dict[str, Any]], done: list[Result]) -> list
     title, notes = TITLES[study.primary], []
     if done:
         own = "test set. Checkpoints were chosen on the dev set"
-        split = own if done[0]["split"] == "test" else "dev set, which also chose the checkpoints, so they are optimistic"
+        split = (
+            own if done[0]["split"] == "test" else "dev set, which also chose the checkpoints, so they are optimistic"
+        )
         notes.append(f"Scores are the mean ± standard deviation over seeds, on the {split}.")
-    if limits := [row["metrics"][study.primary]["detectable"] for row in rows if "p_holm" in row["metrics"].get(study.primary, {})]:
+    if limits := [
+        row["metrics"][study.primary]["detectable"] for row in rows if "p_holm" in row["metrics"].get(study.primary, {})
+    ]:
         span = " to ".join(dict.fromkeys(f"{limit:.3g}" for limit in (min(limits), max(limits))))
         notes += [
             "Intervals are 95% t intervals, from the variance between seeds and that of a paired bootstrap over "

@@ -39,7 +39,10 @@ def _difference(row: Report, metric: str) -> list[str]:
     if (p_value := entry.get("p_holm", entry["p_value"])) is None:
         return [estimate, "–"]
     interval = f"[{_number(metric, entry['low'], '+')}, {_number(metric, entry['high'], '+')}]"
-    return [f"{estimate} {interval}", ("<0.001" if p_value < 0.001 else f"{p_value:.3f}") + "*" * entry.get("significant", 0)]
+    return [
+        f"{estimate} {interval}",
+        ("<0.001" if p_value < 0.001 else f"{p_value:.3f}") + "*" * entry.get("significant", 0),
+    ]
 
 
 def _seeds(row: Report) -> str:
@@ -53,14 +56,24 @@ def main_table(report: Report) -> Table:
     table[0] += [f"Δ {TITLES[primary]} [95%]", "p (Holm)"]
     for row in report["variants"]:
         sizes = ["–" if row[name] is None else f"{row[name]:,.0f}" for name in ("parameters", "tokens_per_second")]
-        table.append([row["name"], _seeds(row), *sizes, *(_mean(row, name) for name in report["metrics"]), *_difference(row, primary)])
+        table.append(
+            [
+                row["name"],
+                _seeds(row),
+                *sizes,
+                *(_mean(row, name) for name in report["metrics"]),
+                *_difference(row, primary),
+            ]
+        )
     return table
 
 
 def secondary_table(report: Report) -> Table:
     others = [name for name in report["metrics"] if name != report["primary"]]
     header = ["Variant", *(title for name in others for title in (f"Δ {TITLES[name]} [95%]", "p (uncorrected)"))]
-    return [header] + [[row["name"], *(cell for name in others for cell in _difference(row, name))] for row in report["variants"][1:]]
+    return [header] + [
+        [row["name"], *(cell for name in others for cell in _difference(row, name))] for row in report["variants"][1:]
+    ]
 
 
 def facts(report: Report) -> list[str]:
@@ -76,13 +89,19 @@ def markdown(report: Report) -> str:
         return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] + ["---:"] * (len(header) - 1), *rows])
 
     notes = "\n".join(f"- {plain(note)}" for note in report["notes"] + facts(report))
-    return "\n\n".join([f"# {plain(report['title'])}", grid(main_table(report)), grid(secondary_table(report)), notes]) + "\n"
+    return (
+        "\n\n".join([f"# {plain(report['title'])}", grid(main_table(report)), grid(secondary_table(report)), notes])
+        + "\n"
+    )
 
 
 def latex(report: Report) -> str:
     def plain(text: str) -> str:
         # pdfLaTeX stops at a character that its fonts lack, so those are spelt out.
-        return "".join(_LATEX.get(c, c if " " <= c <= "~" or "À" <= c <= "ü" and c not in "ÐÞð" else f"(U+{ord(c):04X})") for c in text)
+        return "".join(
+            _LATEX.get(c, c if " " <= c <= "~" or ("À" <= c <= "ü" and c not in "ÐÞð") else f"(U+{ord(c):04X})")
+            for c in text
+        )
 
     header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in main_table(report))
     lines = [
@@ -101,7 +120,9 @@ def latex(report: Report) -> str:
 def spreadsheet(report: Report) -> str:
     """Every number at full precision, one to a cell."""
     parts = ("mean", "std", "difference", "low", "high", "p_value", "p_holm", "detectable")
-    columns = [(metric, part) for metric in report["metrics"] for part in parts[: None if metric == report["primary"] else -2]]
+    columns = [
+        (metric, part) for metric in report["metrics"] for part in parts[: None if metric == report["primary"] else -2]
+    ]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["variant", "seeds", "failed", "parameters", "tokens_per_second", *("_".join(c) for c in columns)])

@@ -70,7 +70,9 @@ def run_training(config: Config, folder: epath.Path) -> None:
         start = load_bundle(config.train.init_from)
         adopted = adopted_settings(config, start)
         config = with_adopted(config, adopted)
-        logger.info(f"Fine-tuning with {config.train.optimizer} at a peak rate of {config.train.learning_rate or 'the paper'}.")
+        logger.info(
+            f"Fine-tuning with {config.train.optimizer} at a peak rate of {config.train.learning_rate or 'the paper'}."
+        )
     strategy = choose_strategy(config, all_devices)
 
     with contextlib.ExitStack() as stack:
@@ -90,18 +92,28 @@ def run_training(config: Config, folder: epath.Path) -> None:
 
         def prepare() -> tuple[str, list[tuple[str, str]]]:
             saver.clear_leftovers()
-            return workdir.prepare_data(resumed or workdir.begun(config, found[0], folder, start, adopted), found[0], folder)
+            return workdir.prepare_data(
+                resumed or workdir.begun(config, found[0], folder, start, adopted), found[0], folder
+            )
 
         tokens, dev_pairs = on_leader(prepare)
         stop = stack.enter_context(stop_requests())
         run, splits = read_description(folder), open_cache(to_path(tokens))
         config = run.config
         log_summary(splits, config.data.max_length)
-        logger.info(f"{count_parameters(config.model):,} parameters, on {len(all_devices)} {strategy.platform} devices.")
+        logger.info(
+            f"{count_parameters(config.model):,} parameters, on {len(all_devices)} {strategy.platform} devices."
+        )
         if not resumed:
-            record, state = Record(0, list(Cursor()), 0.0, False), _fresh_state(config, strategy, start and start.parameters)
+            record, state = (
+                Record(0, list(Cursor()), 0.0, False),
+                _fresh_state(config, strategy, start and start.parameters),
+            )
 
-        rows = {name: rows_of(split, config.data.max_length, start_id(config, run.tokenizer)) for name, split in splits.items()}
+        rows = {
+            name: rows_of(split, config.data.max_length, start_id(config, run.tokenizer))
+            for name, split in splits.items()
+        }
         steps = Steps.fitted(config, strategy)
         validation = Validation(steps, strategy, run.tokenizer, rows["dev"], dev_pairs) if "dev" in rows else None
         Loop(folder, steps, strategy, rows["train"], validation, saver, stop).run(strategy.from_global(state), record)

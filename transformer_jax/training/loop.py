@@ -137,7 +137,9 @@ class Loop:
                 monitor.log.flush()
                 if due(train.eval_every):
                     monitor.log.plot()
-            record = Record(step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss)
+            record = Record(
+                step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss
+            )
             items = {"parameters": state.parameters, "optimizer": state.optimizer}
             self.saver.save(record, self.strategy.to_global(items))
         monitor.leave_out(time.perf_counter() - paused)

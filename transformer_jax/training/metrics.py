@@ -60,7 +60,11 @@ class MetricLog:
     def plot(self) -> None:
         from matplotlib.figure import Figure
 
-        panels = {"Loss (nats a token)": ["loss", "dev_loss"], "Dev BLEU": ["dev_bleu"], "Learning rate": ["learning_rate"]}
+        panels = {
+            "Loss (nats a token)": ["loss", "dev_loss"],
+            "Dev BLEU": ["dev_bleu"],
+            "Learning rate": ["learning_rate"],
+        }
         panels = {title: names for title, names in panels.items() if series(self._rows, names[0])[0]}
         if not panels:
             return

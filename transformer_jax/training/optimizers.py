@@ -54,7 +54,9 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
 
     decay = optax.stateless(add_decay) if train.weight_decay and train.optimizer != "adam" else optax.identity()
     clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
-    adamw = optax.named_chain(("moments", optax.scale_by_adam(train.beta1, train.beta2, train.epsilon)), ("decay", decay))
+    adamw = optax.named_chain(
+        ("moments", optax.scale_by_adam(train.beta1, train.beta2, train.epsilon)), ("decay", decay)
+    )
     if train.optimizer != "muon":
         return optax.named_chain(("clip", clip), ("adam", adamw))
     muon = optax.named_chain(("moments", _muon()), ("decay", decay), ("rate", optax.stateless(muon_rate)))

@@ -89,14 +89,16 @@ def _advice(config: Config, plan: dict[str, Any]) -> list[str]:
     too_large = state * parallel.fsdp / fsdp > plan["bytes_available"]
     options = {
         "a larger --topology, since the weights and the optimizer alone do not fit": too_large,
-        f"--parallel.strategy=mesh --parallel.fsdp={fsdp}": fsdp > parallel.fsdp and state > plan["bytes_available"] / 4,
+        f"--parallel.strategy=mesh --parallel.fsdp={fsdp}": fsdp > parallel.fsdp
+        and state > plan["bytes_available"] / 4,
         "--model.remat": not model.remat,
         f"--train.micro_batch_tokens={config.data.max_length * max(1, micro_batch_rows(config, 'tpu') // 4)}": (
             micro_batch_rows(config, "tpu") > 1
         ),
         "--model.dtype=bfloat16": model.dtype != "bfloat16",
         "--model.attention_kernel=splash": model.attention_kernel == "xla" and config.data.max_length >= 1024,
-        f"--parallel.strategy=mesh --parallel.tensor={2 * parallel.tensor}": model.kv_heads % (2 * parallel.tensor) == 0,
+        f"--parallel.strategy=mesh --parallel.tensor={2 * parallel.tensor}": model.kv_heads % (2 * parallel.tensor)
+        == 0,
     }
     return [flags for flags, helps in options.items() if helps]
 

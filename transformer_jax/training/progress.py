@@ -16,7 +16,9 @@ class ProgressReport:
     def __init__(self, step: int, steps: int) -> None:
         self._steps = steps
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty(), redirect_stdout=False)
+        self._bar = Progress(
+            *columns, console=Console(stderr=True), disable=not sys.stderr.isatty(), redirect_stdout=False
+        )
         self._task = self._bar.add_task("compiling", total=steps, completed=step)
         self._bar.start()
 

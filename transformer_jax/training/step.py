@@ -98,7 +98,9 @@ class Steps:
         (value, gradients), _ = jax.lax.scan(accumulate, zeros, (batch, keys))
         return *total((value, to_stored(gradients)[0])), tokens
 
-    def train(self, state: TrainState, inputs: tuple[Batch, Array], total: Total) -> tuple[TrainState, dict[str, Array]]:
+    def train(
+        self, state: TrainState, inputs: tuple[Batch, Array], total: Total
+    ) -> tuple[TrainState, dict[str, Array]]:
         """One update. Beside the batch come the hosts' votes to stop, so that all learn the outcome at the same step."""
         batch, votes = inputs
         step = state.step + 1

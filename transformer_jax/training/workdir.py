@@ -102,7 +102,9 @@ def _cache_folder(config: Config, folder: epath.Path) -> epath.Path:
     return to_path(config.data.cache_dir) if config.data.cache_dir else folder / "cache"
 
 
-def begun(config: Config, corpus: Corpus, folder: epath.Path, start: Bundle | None, adopted: dict[str, Any]) -> Description:
+def begun(
+    config: Config, corpus: Corpus, folder: epath.Path, start: Bundle | None, adopted: dict[str, Any]
+) -> Description:
     """A new run, with the tokenizer of the model that it starts from or else one of its own."""
     fingerprints = corpus.fingerprints()
     cache = _cache_folder(config, folder)

@@ -44,7 +44,10 @@ def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig
 
 def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
     """The family's nearest config.json, and the fields that it gets wrong."""
-    settings = FAMILIES[kind].write(config) | {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tie_embeddings}
+    settings = FAMILIES[kind].write(config) | {
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tie_embeddings,
+    }
     ours = _meaning(config)
     fields = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
     if not fields.get("d_k") and config.d_model % config.num_heads:
@@ -73,7 +76,11 @@ def export_huggingface(bundle: Bundle, path: PathLike) -> None:
     model, parameters = _as_marian(config.model, parameters) if kind == "marian" else (config.model, parameters)
     start, end = start_id(config, tokenizer), tokenizer.end_id
     padding = min(tokenizer.banned_ids, default=start if model.has_encoder else end)
-    ids = {"decoder_start_token_id" if model.has_encoder else "bos_token_id": start, "eos_token_id": end, "pad_token_id": padding}
+    ids = {
+        "decoder_start_token_id" if model.has_encoder else "bos_token_id": start,
+        "eos_token_id": end,
+        "pad_token_id": padding,
+    }
     own = {"max_length": config.data.max_length, "decode": dataclasses.asdict(config.decode)}
     header = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "transformer_jax": own}
     generation: Settings = {"suppress_tokens": list(tokenizer.banned_ids)} if tokenizer.banned_ids else {}

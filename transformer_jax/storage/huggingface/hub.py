@@ -17,9 +17,7 @@ def download(name: str) -> epath.Path:
     from huggingface_hub import errors
 
     def fetch(patterns: list[str]) -> epath.Path:
-        folder = huggingface_hub.snapshot_download(
-            name, allow_patterns=patterns, ignore_patterns=["*/*"]
-        )
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])
         return epath.Path(os.fspath(folder))
 
     def is_whole(folder: epath.Path) -> bool:

@@ -50,7 +50,9 @@ def _tensors(folder: epath.Path, architecture: str) -> Tensors:
     if paths := sorted(folder.glob(WEIGHT_FILES[1])):
         return {name: tensor for path in paths for name, tensor in _flax_tensors(path).items()}
     hub_folder = folder.parent.parent.name
-    source = hub_folder.removeprefix("models--").replace("--", "/") if hub_folder.startswith("models--") else str(folder)
+    source = (
+        hub_folder.removeprefix("models--").replace("--", "/") if hub_folder.startswith("models--") else str(folder)
+    )
     code = (
         f"import transformers as t; [c.from_pretrained({source!r}).save_pretrained('converted') "
         f"for c in (t.{architecture}, t.AutoTokenizer)]"
@@ -66,17 +68,25 @@ def _optional(path: epath.Path) -> Settings:
 
 
 def _tokenizer(folder: epath.Path, settings: Settings) -> Tokenizer:
-    generation = settings | {name: x for name, x in _optional(folder / "generation_config.json").items() if x is not None}
+    generation = settings | {
+        name: x for name, x in _optional(folder / "generation_config.json").items() if x is not None
+    }
 
     def first(*names: str) -> int:
-        value = next(source[name] for name in names for source in (settings, generation) if source.get(name) is not None)
+        value = next(
+            source[name] for name in names for source in (settings, generation) if source.get(name) is not None
+        )
         return value[0] if isinstance(value, list) else value
 
     banned = [ids[0] for ids in generation.get("bad_words_ids") or [] if len(ids) == 1]
     banned += generation.get("suppress_tokens") or []
     if settings["model_type"] == "marian":
         banned.append(first("pad_token_id"))
-    start = first("decoder_start_token_id", "pad_token_id") if _translates(settings) else first("bos_token_id", "eos_token_id")
+    start = (
+        first("decoder_start_token_id", "pad_token_id")
+        if _translates(settings)
+        else first("bos_token_id", "eos_token_id")
+    )
     ids: Any = start, first("eos_token_id"), tuple(sorted(set(banned) - {first("eos_token_id")}))
 
     for kind in (Marian, HuggingFace):

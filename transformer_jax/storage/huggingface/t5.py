@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.storage.huggingface import family
-from transformer_jax.storage.huggingface.family import ACTIVATIONS, GATED, Family, Link, Settings, attention, linear, norm
+from transformer_jax.storage.huggingface.family import (
+    ACTIVATIONS,
+    GATED,
+    Family,
+    Link,
+    Settings,
+    attention,
+    linear,
+    norm,
+)
 
 
 def _read(theirs: Settings) -> Settings:

@@ -30,7 +30,9 @@ def _converted(tokenizer: SentencePiece) -> Any:
         steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
     converted = tokenizers.Tokenizer(core)
     converted.normalizer = normalizers.Sequence(steps)
-    converted.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always" if rules.add_dummy_prefix else "never", split=False)
+    converted.pre_tokenizer = pre_tokenizers.Metaspace(
+        prepend_scheme="always" if rules.add_dummy_prefix else "never", split=False
+    )
     spaces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     converted.decoder = decoders.Sequence(spaces + [decoders.Strip(" ", 1, 0)] * rules.add_dummy_prefix)
     converted.add_special_tokens([p.piece for p in model.pieces if p.type in (p.CONTROL, p.UNKNOWN)])
@@ -47,7 +49,9 @@ def _marian_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     return {"source.spm": model, "target.spm": model, "vocab.json": json.dumps(ids).encode()}
 
 
-def tokenizer_files(tokenizer: Tokenizer, family: str, start: int, padding: int, start_prompts: bool) -> dict[str, bytes]:
+def tokenizer_files(
+    tokenizer: Tokenizer, family: str, start: int, padding: int, start_prompts: bool
+) -> dict[str, bytes]:
     settings: dict[str, Any] = {"clean_up_tokenization_spaces": False}
     if family == "marian":
         settings["tokenizer_class"] = "MarianTokenizer"
@@ -62,5 +66,7 @@ def tokenizer_files(tokenizer: Tokenizer, family: str, start: int, padding: int,
     else:
         fast = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"].decode())
     names = {"eos_token": tokenizer.end_id, "pad_token": padding} | ({} if family == "t5" else {"bos_token": start})
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast"} | {name: fast.id_to_token(x) for name, x in names.items()}
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast"} | {
+        name: fast.id_to_token(x) for name, x in names.items()
+    }
     return {"tokenizer.json": fast.to_str().encode(), "tokenizer_config.json": json.dumps(settings).encode()}

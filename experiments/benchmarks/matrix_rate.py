@@ -1,0 +1,17 @@
+"""Prints the FLOP/s of a large float32 matrix product in XLA, over all of this host's devices."""
+
+import statistics
+import timeit
+
+import jax
+import jax.numpy as jnp
+
+size, devices = 2048 if jax.default_backend() == "cpu" else 8192, jax.local_device_count()
+product = jax.pmap(lambda x: x @ x)
+x = product(jnp.ones((devices, size, size)))
+print(
+    devices
+    * 2
+    * size**3
+    / statistics.median(timeit.repeat(lambda: product(x).block_until_ready(), number=1, repeat=15))
+)

@@ -1,0 +1,87 @@
+"""Training speed beside PyTorch, in target tokens a second, padding not counted.
+
+    python experiments/benchmarks/training.py multi30k base gpt
+
+Both sides have the same text, tokenizer, sizes, Adam, label smoothing, and the three dropouts of `nn.Transformer`.
+"""
+
+import argparse
+import functools
+import json
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+from harness import DATA, OURS, Run, ours, race, script
+
+WARM_UP = 2
+_PAIRS = {"data.train_source": DATA / "multi30k/train.en.gz", "data.train_target": DATA / "multi30k/train.de.gz"}
+_GPT = {
+    "model.encoder_layers": 0,
+    "model.d_model": 384,
+    "model.d_ff": 1536,
+    "model.num_heads": 6,
+    "model.norm_placement": "pre",
+}
+# Each with its dropout, and the steps to time.
+WORKLOADS = {
+    "multi30k": (_PAIRS | {"preset": "multi30k", "data.vocab_size": 8000}, 0.3, 16),
+    "base": (
+        _PAIRS | {"preset": "base", "data.vocab_size": 8000, "data.max_length": 64, "train.batch_tokens": 2048},
+        0.1,
+        3,
+    ),
+    "gpt": (
+        _GPT
+        | {"data.train_text": DATA / "shakespeare/input.txt", "data.tokenizer": "char", "train.batch_tokens": 4096},
+        0.1,
+        3,
+    ),
+}
+
+
+def train(workdir: Path, settings: dict[str, object], steps: int) -> tuple[float, Run]:
+    shutil.rmtree(workdir, ignore_errors=True)
+    settings = settings | {
+        "train.steps": WARM_UP + steps,
+        "train.log_every": 1,
+        "data.cache_dir": workdir.parent / "cache",
+    }
+    run = ours("train", f"--workdir={workdir}", *(f"--{name}={value}" for name, value in settings.items()))
+    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()[WARM_UP:])
+    return statistics.harmonic_mean(row["target_tokens_per_second"] for row in rows), run
+
+
+def peer(workdir: Path, steps: int, mode: str) -> tuple[float, Run]:
+    run = script("torch_training.py", workdir, WARM_UP, steps, mode)
+    return float(run.output), run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--modes", default="eager,compiled", help="Of PyTorch.")
+    options = parser.parse_args()
+    for name in options.workloads:
+        settings, dropout, steps = WORKLOADS[name]
+        settings = settings | {f"model.{kind}dropout": dropout for kind in ("", "attention_", "activation_")}
+        with tempfile.TemporaryDirectory() as folder:
+            workdir = Path(folder, "run")
+            contestants = {OURS: functools.partial(train, workdir, settings | {"train.optimizer": "adam"}, steps)}
+            contestants |= {
+                f"PyTorch, {m}": functools.partial(peer, workdir, steps, m) for m in options.modes.split(",")
+            }
+            rate = race(f"{name}: target tokens/s", contestants, options.rounds)[OURS]
+            model = json.loads((workdir / "config.json").read_text())["model"]
+        flags = [f"--{field}={value}" for field, value in (settings | {"data.vocab_size": model["vocab_size"]}).items()]
+        flops = rate * json.loads(ours("plan", "--json", *flags).output)["flops_per_token"]
+        peak = float(script("matrix_rate.py").output)
+        print(
+            f"That is {flops / 1e9:.0f} GFLOP/s, {flops / peak:.0%} of the {peak / 1e9:.0f} of a large matrix product."
+        )
+
+
+if __name__ == "__main__":
+    main()
