@@ -30,7 +30,7 @@ def small_model(**changes):
 
 
 def random_parameters(config, seed=0):
-    """Unlike fresh ones, these have no scale of 1 or bias of 0 to hide a mistake. A name always gets the same values."""
+    """These have no scale of 1 or bias of 0 to hide a mistake. A name always gets the same values."""
 
     def one(path, leaf):
         rng = np.random.default_rng([seed, *jax.tree_util.keystr(path).encode()])

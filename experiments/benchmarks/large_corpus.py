@@ -54,7 +54,7 @@ def main() -> None:
         print(
             f"Preparing it and one step of a tiny model: {first.seconds:.0f} s, peak memory {first.peak_bytes / 1e9:.2f} GB"
         )
-        print(f"Training on: peak memory {second.peak_bytes / 1e9:.2f} GB, that model and JAX included")
+        print(f"Training on: peak memory {second.peak_bytes / 1e9:.2f} GB, JAX included")
         print(f"Input pipeline: {pipeline_rate(folder / 'run/cache'):,.0f} target tokens/s")
 
 

@@ -103,7 +103,7 @@ def test_a_real_t5_scores_translates_and_traces_alike(name):
 
 
 def test_marian_as_opus_mt_lays_it_out(tmp_path):
-    """Random weights, with real SentencePiece files for each side, a language tag and a pad that is likeliest."""
+    """Random weights, real SentencePiece files for each side, a language tag and a pad that is likeliest."""
     import torch
     import transformers
 

@@ -230,7 +230,7 @@ def test_a_killed_run_and_one_that_met_a_full_disk_end_with_the_same_bits(tiny, 
         helpers.finish(process, -signal.SIGKILL)
 
     saved = steps_saved(tmp_path)
-    no_room = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (12000, 12000)); runpy.run_module('transformer_jax')"
+    no_room = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (12000, 12000)); import transformer_jax.__main__"
     process = helpers.start(*command, "--train.eval_every=0", python=["-c", no_room])
     assert "could not be written" in helpers.finish(process, 2)[1] and steps_saved(tmp_path) == saved
 

@@ -1,7 +1,7 @@
 """Write one HTML page that follows a text through a model, from tokens to softmax.
 
 Example:
-  transformer-jax inspect --model=openai-community/gpt2 --text="The player in the penalty box scored a" --output=page.html
+  transformer-jax inspect --model=openai-community/gpt2 --text="The player in the penalty box scored a"
 """
 
 from transformer_jax.cli import common

@@ -22,7 +22,7 @@ Plan = list[int]
 
 
 class Batch(NamedTuple):
-    """`target` holds the decoder's inputs, which are `labels` shifted right. `rows` numbers them in the global batch."""
+    """`target` holds the decoder's inputs, `labels` shifted right. `rows` numbers them in the global batch."""
 
     source: Sequences | None
     target: Sequences

@@ -29,7 +29,7 @@ def characters(tokenizer: Tokenizer, ids: Iterable[int]) -> list[str]:
 
 
 def word_ends(tokenizer: Tokenizer, ids: Iterable[int]) -> dict[str, int]:
-    """Each word, in lower case, with the place of its last piece. In a decoder only that one has seen the whole word."""
+    """Each word, in lower case, with the place of its last piece. In a decoder only that has seen it all."""
     spans: list[tuple[bytes, int]] = []
     for place, token in enumerate(ids):
         piece = b" " if token in (tokenizer.start_id, tokenizer.end_id) else tokenizer.piece(int(token))

@@ -52,9 +52,10 @@ def register(study: Study, workdir: epath.Path) -> Study:
         changes = differences(Config.from_dict(stored["baseline"]), study.baseline)
         changes = {name: values for name, values in changes.items() if not name.startswith(_INCIDENTAL)}
         texts = sorted(name for name in corpus | stored["corpus"] if corpus.get(name) != stored["corpus"].get(name))
+        unlike = describe(changes) or f"the text of {', '.join(texts)}"
         if (changes or texts) and any(workdir.glob("runs/*/*/checkpoints")):
             raise UserError(
-                f"{workdir} holds a study with another baseline: {describe(changes) or 'the text of ' + ', '.join(texts)}.",
+                f"{workdir} holds a study with another baseline: {unlike}.",
                 "Go on with its own settings, or name a new --workdir.",
             )
         if not changes and not texts:

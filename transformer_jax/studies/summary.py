@@ -80,7 +80,7 @@ def _notes(study: Study, rows: list[dict[str, Any]], done: list[Result]) -> list
         span = " to ".join(dict.fromkeys(f"{limit:.3g}" for limit in (min(limits), max(limits))))
         notes += [
             "Intervals are 95% t intervals, from the variance between seeds and that of a paired bootstrap over "
-            f"sentences. The primary metric is {title}: its p-values have Holm's correction, and * marks those below 0.05.",
+            f"sentences. The p-values of {title}, the primary metric, have Holm's correction. * marks p below 0.05.",
             f"The smallest effect that this study could detect, with 80% power, is {span} {title}, depending on the "
             "variant. A difference without a mark is not evidence of none.",
         ]

@@ -101,7 +101,7 @@ class Steps:
     def train(
         self, state: TrainState, inputs: tuple[Batch, Array], total: Total
     ) -> tuple[TrainState, dict[str, Array]]:
-        """One update. Beside the batch come the hosts' votes to stop, so that all learn the outcome at the same step."""
+        """One update. Beside the batch come the hosts' votes to stop, so that all stop at the same step."""
         batch, votes = inputs
         step = state.step + 1
         loss, gradients, tokens = self.loss_and_gradients(state.parameters, step, batch, total)
