@@ -25,7 +25,7 @@ def choices(field: dataclasses.Field[Any]) -> tuple[str, ...]:
 
 def parse(name: str, field: dataclasses.Field[Any], text: str) -> Any:
     """The value that `text` stands for in this field."""
-    kind = type(field.default)
+    kind: Any = type(field.default)
     try:
         return _TRUTH[text.lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
@@ -34,7 +34,7 @@ def parse(name: str, field: dataclasses.Field[Any], text: str) -> Any:
 
 def checked(name: str, field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` in the field's own type, if the field allows it."""
-    kind = type(field.default)
+    kind: Any = type(field.default)
     if kind is float and type(value) is int:
         value = float(value)
     if isinstance(value, os.PathLike):

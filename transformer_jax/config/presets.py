@@ -51,9 +51,9 @@ _SHAKESPEARE: Preset = {
     },
     "data": {"corpus": "shakespeare", "tokenizer": "char", "vocab_size": 512, "max_length": 128},
     "train": {
-        "steps": 1200, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "steps": 700, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
         "schedule": "linear", "warmup_steps": 50, "label_smoothing": 0.0,
-        "log_every": 25, "eval_every": 300, "checkpoint_every": 300,
+        "log_every": 25, "eval_every": 350, "checkpoint_every": 175,
     },
     "decode": {"start_prompts": False},  # The corpus is one document, so its start is all but unseen.
 }

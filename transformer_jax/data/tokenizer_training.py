@@ -5,6 +5,7 @@ import logging
 import random
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import sentencepiece
 
@@ -20,7 +21,7 @@ _SAMPLE_LINES = 500_000
 _FRAGMENT = re.compile(r"[^\n]{1,1000}(?![^ \n])|[^\n]{1,1000}")
 
 # Nothing is normalised away, and a character that was never seen is spelt in bytes.
-_LOSSLESS = {
+_LOSSLESS: dict[str, Any] = {
     "normalization_rule_name": "identity",
     "remove_extra_whitespaces": False,
     "add_dummy_prefix": False,
@@ -59,7 +60,7 @@ def train_tokenizer(texts: Iterable[str], data: DataConfig, lossless: bool) -> S
     sample = _sample(_fragments(texts))
     if not any(map(str.strip, sample)):
         raise UserError("The training files hold no text.", "Name files that do.")
-    by_character = {"max_sentencepiece_length": 1} if data.tokenizer == "char" else {}
+    by_character: dict[str, Any] = {"max_sentencepiece_length": 1} if data.tokenizer == "char" else {}
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(

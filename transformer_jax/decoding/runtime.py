@@ -80,6 +80,9 @@ class Runtime:
 
         def on_this_host(mine: list[list[int]]) -> list[list[R]]:
             devices = jax.local_devices()[: max(1, len(mine) // 4)]  # Each device costs compilations of its own.
+            if len(devices) == 1:  # On the calling thread, where Ctrl-C reaches it.
+                weights = self.weights(devices[0])
+                return [work(weights, [items[index] for index in batch]) for batch in mine]
             idle: queue.SimpleQueue[Weights] = queue.SimpleQueue()
             for device in devices:
                 idle.put(self.weights(device))

@@ -24,6 +24,7 @@ from transformer_jax.parallel.strategies import Strategy, choose_strategy
 from transformer_jax.storage.checkpoints import Record, Saver
 from transformer_jax.storage.description import Description, read_description, start_id
 from transformer_jax.storage.loading import load_bundle
+from transformer_jax.storage.lock import Busy
 from transformer_jax.training import workdir
 from transformer_jax.training.fine_tuning import adopted_settings, with_adopted
 from transformer_jax.training.loop import Loop
@@ -81,6 +82,8 @@ def run_training(config: Config, folder: epath.Path) -> None:
         on_leader(lambda: found.append(find_corpus(config, scratch)))
         stack.enter_context(workdir.claimed(folder))
         saver = Saver(folder, config.train)
+        if not saved and on_leader(saver.steps):  # Another trainer came and went while the corpus was being found.
+            raise Busy(folder)
         if saved and resumed:
             on_leader(lambda: workdir.require_same_corpus(resumed, found[0], folder))
             record, state = _restored_state(config, strategy, saver)
