@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +23,10 @@ def gates_without(config: ModelConfig, heads: Iterable[str], layers: Iterable[st
     """Heads are named like `cross.2.0` (kind, layer, head), and layers like `encoder.1`. Both count from 0."""
     depths = attention_depths(config)
     stacks = {name: depth for name, depth in depths.items() if name != "cross"}
-    head_gates = {kind: np.ones((depth, config.num_heads), np.float32) for kind, depth in depths.items()}
-    layer_gates = {stack: np.ones(depth, np.float32) for stack, depth in stacks.items()}
+    head_gates: dict[str, Any] = {
+        kind: np.ones((depth, config.num_heads), np.float32) for kind, depth in depths.items()
+    }
+    layer_gates: dict[str, Any] = {stack: np.ones(depth, np.float32) for stack, depth in stacks.items()}
     for what, names, gates in (("head", heads, head_gates), ("layer", layers, layer_gates)):
         for name in names:
             kind, *numbers = name.strip().split(".")

@@ -5,6 +5,7 @@ import functools
 import logging
 import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ def _next(
     cache: Cache,
     new: Sequences,
     draws: Array,
-) -> tuple[Array, Cache]:
+) -> tuple[Array, Any]:
     """Reads new tokens into the cache, and picks the one after each row's last. `draws` [batch 4] seed that."""
     bound = model.bind(weights.variables)
     hidden, filled = bound.decode(new, cache=cache, ablation=weights.ablation)

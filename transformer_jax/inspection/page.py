@@ -50,7 +50,7 @@ def _top_logits(model: Transformer, variables: Any, stream: jax.Array) -> tuple[
     """The best logits less the very best, and the exact normaliser of those at each temperature."""
     logits = model.bind(variables).early_logits(stream.astype(model.config.dtype))
     logits -= logits.max(-1, keepdims=True)
-    normalisers = jax.lax.map(lambda temperature: jax.nn.logsumexp(logits / temperature, -1), np.float32(TEMPERATURES))
+    normalisers = jax.lax.map(lambda temperature: jax.nn.logsumexp(logits / temperature, -1), np.array(TEMPERATURES))
     return *jax.lax.top_k(logits, min(_TOP, logits.shape[-1])), normalisers.T
 
 

@@ -55,7 +55,7 @@ class Attention(nn.Module):
             key, value = self.project(x)
             if turn := POSITION_SCHEMES[config.positions].turn:
                 query, key = turn(query, view.positions, config), turn(key, view.positions, config)
-            if cached is not None:
+            if cached is not None and view.slot is not None:
                 key = jax.lax.dynamic_update_slice_in_dim(cached.key, key, view.slot, axis=2)
                 value = jax.lax.dynamic_update_slice_in_dim(cached.value, value, view.slot, axis=2)
 

@@ -51,7 +51,7 @@ class Cache(NamedTuple):
 class Memory(NamedTuple):
     """The encoder's output. For decoding, `layers` holds each decoder layer's projection of it."""
 
-    hidden: Float[Array, "batch k d_model"] | None
+    hidden: Float[Array, "batch k d_model"]
     segments: Int[Array, "batch k"]
     layers: list[KeyValue] | None = None
 
@@ -69,7 +69,7 @@ class View(NamedTuple):
 
     mask: Bool[Array, "batch 1 q k"]
     segments: Int[Array, "batch q"]
+    positions: Int[Array, "batch q"]
     bias: Float[Array, "batch heads q k"] | None = None
-    positions: Int[Array, "batch q"] | None = None  # In self-attention.
     slot: Int[Array, ""] | None = None  # Where new keys go in a cache.
     memory: Memory | None = None  # In cross-attention.

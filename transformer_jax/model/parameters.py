@@ -57,7 +57,7 @@ def to_variables(parameters: Parameters, config: ModelConfig) -> dict[str, Param
         stack = split[name] = dict(parameters[name])
         leaves, structure = jax.tree.flatten(stack.pop("layers"))
         by_layer = zip(*(leaf if isinstance(leaf, np.ndarray) else jnp.unstack(leaf) for leaf in leaves), strict=True)
-        stack.update({f"layer_{number}": structure.unflatten(layer) for number, layer in enumerate(by_layer)})
+        stack.update({f"layer_{number}": jax.tree.unflatten(structure, layer) for number, layer in enumerate(by_layer)})
     return {"params": split}
 
 
@@ -69,4 +69,4 @@ def flatten(tree: Any) -> dict[str, Any]:
 
 def unflatten(leaves: dict[str, Any], like: Any) -> Any:
     """The inverse of `flatten`, into the structure of `like`."""
-    return jax.tree.structure(like).unflatten(leaves[name] for name in flatten(like))
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in flatten(like)])

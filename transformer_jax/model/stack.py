@@ -63,7 +63,12 @@ class Stack(nn.Module):
             )
         cross_view = None
         if memory is not None:
-            cross_view = View(segment_mask(sequences.segments, memory.segments), sequences.segments, memory=memory)
+            cross_view = View(
+                segment_mask(sequences.segments, memory.segments),
+                sequences.segments,
+                sequences.positions,
+                memory=memory,
+            )
         shared = Shared(self._self_view(sequences, cache, visible), cross_view, fold(keys, 1))
 
         if config.scan_layers:
@@ -104,4 +109,4 @@ class Stack(nn.Module):
         if scheme_bias := self.scheme["bias"]:
             bias = scheme_bias(distances(queries.positions, keys.positions), self.causal, self.table, config)
             self.sow("intermediates", "position_bias", bias)
-        return View(mask, queries.segments, bias, queries.positions, slot=cache.filled if cache else None)
+        return View(mask, queries.segments, queries.positions, bias, slot=cache.filled if cache else None)

@@ -72,7 +72,7 @@ class Transformer(nn.Module):
     def remember(self, source: Sequences, ablation: Ablation | None = None) -> Memory:
         """Encodes a source for decoding: its keys and values are projected once, for all steps and beams."""
         memory = self.encode(source, ablation=ablation)
-        return Memory(None, memory.segments, self.decoder.project_memory(memory.hidden))
+        return memory._replace(layers=self.decoder.project_memory(memory.hidden))
 
     def decode(
         self,

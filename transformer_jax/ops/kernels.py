@@ -52,6 +52,7 @@ def splash_attention(
     q = -(-length // _BLOCK) * _BLOCK
     # The kernel forbids a query that sees nothing, so cross-attention gets at least one key of padding.
     k = q if key_segments is None else (key.shape[2] // _BLOCK + 1) * _BLOCK
+    mask: splash.Mask
     if window:
         mask = splash.LocalMask((q, k), (window - 1, 0 if causal else window - 1), offset=0)
     else:

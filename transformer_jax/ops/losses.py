@@ -1,6 +1,7 @@
 """Cross-entropy from the last hidden state, a chunk of tokens at a time: the logits are never all held at once."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def _loss_and_gradients(
     matrix, bias = output[0].astype(hidden.dtype), output[1]
     vocab = len(matrix)
 
-    def one_chunk(total: Output, chunk: tuple[Array, Array, Array]) -> tuple[Output, tuple[Array, Array]]:
+    def one_chunk(total: Output, chunk: tuple[Array, ...]) -> tuple[Output, Any]:
         x, label, weight = chunk
         logits = output_logits(x, (matrix, bias))
         normaliser = jax.nn.logsumexp(logits, axis=-1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import Any
 
 import jax
 
@@ -19,7 +20,7 @@ def usable_cores() -> int:
 
 def keep_compilations() -> None:
     """Keeps compiled programs on disk, unless JAX has been told where to or the place is read-only."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):
             folder = cache_home() / "compiled"
             folder.mkdir(parents=True, exist_ok=True)
@@ -31,10 +32,13 @@ def keep_compilations() -> None:
 def _join_hosts(parallel: ParallelConfig) -> None:
     # The training loop has its own vote on when to stop, which serves Ctrl-C too.
     jax.config.update("jax_enable_preemption_service", False)
-    timeouts = {"heartbeat_timeout_seconds": _PATIENCE_SECONDS, "shutdown_timeout_seconds": _PATIENCE_SECONDS}
+    timeouts: dict[str, Any] = {
+        "heartbeat_timeout_seconds": _PATIENCE_SECONDS,
+        "shutdown_timeout_seconds": _PATIENCE_SECONDS,
+    }
     if parallel.detect_cluster:
         try:
-            jax.distributed.initialize(**timeouts)  # type: ignore[arg-type]
+            jax.distributed.initialize(**timeouts)
         except ValueError as error:
             raise UserError(f"JAX found no pod or job to join: {error}", "Use --parallel.coordinator.") from None
         return
@@ -45,13 +49,13 @@ def _join_hosts(parallel: ParallelConfig) -> None:
         parallel.process_id,
         coordinator_bind_address=parallel.coordinator if host in ("127.0.0.1", "localhost") else f"[::]:{port}",
         cluster_detection_method="deactivate",  # Detection may call a cloud metadata service.
-        **timeouts,  # type: ignore[arg-type]
+        **timeouts,
     )
 
 
 def start(parallel: ParallelConfig) -> list[jax.Device]:
     """The devices of all hosts. The CPU can be split only before JAX has computed anything."""
-    already_split = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get(
+    already_split = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get(
         "XLA_FLAGS", ""
     )
     if parallel.cpu_devices or not already_split:

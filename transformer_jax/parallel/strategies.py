@@ -170,7 +170,7 @@ class Sharded(Strategy):
         def on_mesh(state: Any, batch: Any) -> tuple[Any, Any]:
             merged = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:]), batch)
             # Between layers the tensor axis splits the length, so that what remat keeps is sharded too.
-            rules = [("batch", self.batch_axes), ("length", "tensor"), ("stream", None)]
+            rules: Any = [("batch", self.batch_axes), ("length", "tensor"), ("stream", None)]
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
                 state, results = step(state, merged, lambda value: value)
             replicated = NamedSharding(self.mesh, PartitionSpec())

@@ -28,7 +28,7 @@ def _axes(height: float = 3.4) -> tuple[Figure, Axes]:
 
 def _styled(report: Report) -> list[tuple[Report, dict[str, Any]]]:
     styles = zip(report["variants"], itertools.cycle(_COLOURS), itertools.cycle(_MARKERS), strict=False)
-    return [(row, {"color": colour, "marker": marker, "markersize": 4}) for row, colour, marker in styles]
+    return [(row, {"color": colour, "marker": marker, "markersize": 5}) for row, colour, marker in styles]
 
 
 def _differences(report: Report) -> Figure:
@@ -39,7 +39,7 @@ def _differences(report: Report) -> Figure:
         entry = row["metrics"].get(metric, {})
         if "difference" in entry:
             margin = None if entry["high"] is None else entry["high"] - entry["difference"]
-            axes.errorbar(entry["difference"], place, xerr=margin, capsize=4, **style | {"markersize": 6})
+            axes.errorbar(entry["difference"], place, xerr=margin, capsize=4, **style)
     axes.set_yticks(range(len(rows)), [_label(row) for row, _ in rows])
     axes.set(
         ylim=(len(rows) - 0.4, -0.6), xlabel=f"{TITLES[metric]}: difference from the baseline, with its 95% interval"

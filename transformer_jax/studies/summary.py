@@ -19,7 +19,8 @@ TITLES = {"bleu": "BLEU", "chrf": "chrF", "perplexity": "Perplexity", "bits_per_
 
 
 def _row(study: Study, variant: Variant, workdir: epath.Path) -> tuple[dict[str, Any], list[Result]]:
-    runs, done = [], []
+    runs: list[Result] = []
+    done: list[Result] = []
     for seed in study.seeds:
         folder = run_folder(workdir, variant, seed)
         result = read_result(folder)
@@ -28,7 +29,7 @@ def _row(study: Study, variant: Variant, workdir: epath.Path) -> tuple[dict[str,
         runs.append(
             {"seed": seed, **shown, "dev_loss": list(zip(*series(read_metrics(folder), "dev_loss"), strict=True))}
         )
-    row = {
+    row: dict[str, Any] = {
         "name": variant.name,
         "changes": variant.changes,
         "seeds": len(done),

@@ -24,7 +24,7 @@ def learning_rate(config: Config, step: Int[Array, ""] | int) -> Float[Array, ""
         "inverse_sqrt": jnp.sqrt(warmup / step),
         "cosine": floor + (1 - floor) * (1 + jnp.cos(jnp.pi * done)) / 2,
         "linear": floor + (1 - floor) * (1 - done),
-        "constant": 1.0,
+        "constant": jnp.ones(()),
     }[train.schedule]
     return peak * jnp.minimum(step / warmup, decay)
 

@@ -110,7 +110,9 @@ def plan_run(config: Config, topology: str, devices: int, utilisation: float) ->
     devices = len(chips) or devices or math.lcm(8, config.parallel.fsdp * config.parallel.tensor)
     check_mesh(config, devices)
     kind = chips[0].device_kind if chips else "TPU v5 lite"
-    plan = {"chip": kind} | _estimate(config, devices, chip_of(kind) or CHIPS["TPU v5 lite"], utilisation)
+    plan: dict[str, Any] = {"chip": kind} | _estimate(
+        config, devices, chip_of(kind) or CHIPS["TPU v5 lite"], utilisation
+    )
     if chips:
         fits, size = compiled_memory(config, chips)
         plan |= {"fits": fits, "compiled": size is not None, "bytes_per_device": size or plan["bytes_per_device"]}

@@ -49,7 +49,7 @@ def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
         "tie_word_embeddings": config.tie_embeddings,
     }
     ours = _meaning(config)
-    fields = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
+    fields: Settings = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
     if not fields.get("d_k") and config.d_model % config.num_heads:
         return settings, ["model.num_heads, which does not divide model.d_model"]
     theirs = _meaning(ModelConfig(**fields, tie_embeddings=config.tie_embeddings or kind == "marian"))
