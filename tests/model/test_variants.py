@@ -16,12 +16,14 @@ from transformer_jax.model.transformer import empty_cache
 
 # These change training or speed, and have tests of their own.
 NOT_FORWARD = {"init", "dtype", "attention_kernel", "remat", "scan_layers"}
+# These are tested below, in a model where they show. Without residuals a deeper one all but forgets its input.
+IN_CONTEXT = [("final_norm", "off"), ("residual", False)]
 
 VARIANTS = [
     {field.name: value}
     for field in dataclasses.fields(ModelConfig)
     for value in ([not field.default] if type(field.default) is bool else choices(field))
-    if field.name not in NOT_FORWARD and value != field.default and (field.name, value) != ("final_norm", "off")
+    if field.name not in NOT_FORWARD and value != field.default and (field.name, value) not in IN_CONTEXT
 ] + [
     {"encoder_layers": 0},
     {"num_heads": 1},
@@ -33,6 +35,7 @@ VARIANTS = [
     {"output_scale": 0.5},
     {"position_base": 50.0},
     # Of several changes, the last is the one that must make a difference.
+    {"encoder_layers": 0, "decoder_layers": 1, "residual": False},
     {"norm_placement": "pre", "final_norm": "off"},
     {"positions": "relative", "relative_buckets": 4},
     {
