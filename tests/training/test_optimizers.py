@@ -7,7 +7,7 @@ from transformer_jax.config import Config, preset
 from transformer_jax.model.parameters import flatten
 from transformer_jax.training.optimizers import learning_rate, make_optimizer
 
-MODEL = small_model(encoder_layers=0)
+MODEL = small_model(encoder_layers=0, max_positions=0)
 
 
 def direction(gradients, **train):

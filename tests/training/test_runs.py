@@ -54,7 +54,7 @@ def test_a_run_stopped_by_a_signal_resumes_bit_for_bit_and_compiles_its_step_onc
         transformer_jax.train(tiny, tmp_path)
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"step": 8, "loss": 1.0}\n{"step": 9, "lo')  # What a kill would leave.
-    with jax.log_compiles():
+    with jax.log_compiles(), caplog.at_level("WARNING", "jax"):
         transformer_jax.train(tiny, tmp_path)
     assert_same_run(tmp_path, finished, 20)
     assert caplog.text.count("Finished XLA compilation of jit(train)") == 1

@@ -25,6 +25,10 @@ def start(parallel: ParallelConfig) -> bool:
     """Starts JAX, and says whether this is the process that reports."""
     from transformer_jax.parallel import devices, hosts
 
+    if parallel.num_processes > 1 or parallel.detect_cluster:
+        # Gloo, which joins CPU hosts, prints to the descriptor of standard output. Results get one of their own.
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+        os.dup2(2, 1)
     devices.keep_compilations()
     devices.start(parallel)
     if not hosts.is_leader():
