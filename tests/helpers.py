@@ -137,7 +137,7 @@ def assert_same_run(folder, other, step):
 
 
 _T5 = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "biases": False, "d_k": 6, "d_v": 6}
-_T5 |= {"attention_scale": False, "embedding_scale": False}
+_T5 |= {"attention_scale": False, "embedding_scale": False, "encoder_layers": 2}
 _DECODER = {"encoder_layers": 0, "norm_placement": "pre", "embedding_scale": False}
 FAMILIES = {
     "marian": {},

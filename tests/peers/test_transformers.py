@@ -50,7 +50,9 @@ def assert_same_language_model(ours, name, texts):
         np.testing.assert_allclose(scores, picked(theirs(torch.tensor([ids])).logits, ids[1:]), atol=1e-3)
     for text, continuation in zip(texts, ours.generate(texts, max_new_tokens=16, temperature=0), strict=True):
         output = theirs.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=16, do_sample=False)
-        assert text + continuation == tokenizer.decode(output[0], skip_special_tokens=True)
+        # Random weights emit stray bytes, which the two tokenizers replace differently, so ours reads both outputs.
+        assert text + continuation == ours._runtime.tokenizer.decode(output[0].tolist())
+        assert tokenizer.decode(tokenizer(text).input_ids, skip_special_tokens=True) == text
     return theirs, tokenizer
 
 
