@@ -113,7 +113,6 @@ class Pmap(Strategy):
         def on_device(state: Any, batch: Any) -> tuple[Any, Any]:
             return step(state, batch, lambda value: jax.lax.psum(value, "data"))
 
-        on_device.__name__ = step.__name__  # For profiles and compilation logs.
         return jax.pmap(
             on_device,
             axis_name="data",

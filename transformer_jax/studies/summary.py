@@ -78,7 +78,7 @@ def _notes(study: Study, rows: list[dict[str, Any]], done: list[Result]) -> list
     if limits := [
         row["metrics"][study.primary]["detectable"] for row in rows if "p_holm" in row["metrics"].get(study.primary, {})
     ]:
-        span = " to ".join(dict.fromkeys(f"{limit:.3g}" for limit in (min(limits), max(limits))))
+        span = " to ".join(dict.fromkeys(f"{limit:.2g}" for limit in (min(limits), max(limits))))
         notes += [
             "Intervals are 95% t intervals, from the variance between seeds and that of a paired bootstrap over "
             f"sentences. The p-values of {title}, the primary metric, have Holm's correction. * marks p below 0.05.",
