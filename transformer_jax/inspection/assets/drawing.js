@@ -1,6 +1,6 @@
 // The data, and what all figures are made of. Text only ever enters the page as a text node.
 
-const INK = "#1c2330", SOFT = "#566070", FAINT = "#c9d0da", MASKED = [226, 229, 234];
+const INK = "#1c2330", SOFT = "#566070", FAINT = "#c9d0da", MASKED = [243, 233, 214];
 // Okabe and Ito's colours, which colour-blind readers can tell apart.
 const [BLUE, ORANGE, GREEN] = ["#0072b2", "#d55e00", "#009e73"];
 const PALETTE = [BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", INK];
@@ -142,15 +142,16 @@ function legend(svg, names) {
 
 /** Labels beside points, each at the first free place. One that finds none is left out. */
 function scatterLabels(svg, width, items) {
-  const taken = [];
+  const taken = items.filter(({ style }) => style["font-weight"] === 700).map(({ x, y }) => [x - 2, y, 4]);
+  const halo = { stroke: "#fff", "stroke-width": 3, "stroke-linejoin": "round", "paint-order": "stroke" };
   for (const { x, y, text, style } of items) {
     const size = widest([text]);
-    const places = [0, -13, 13].flatMap((dy) => [[x + 7, y + dy], [x - 7 - size, y + dy]]);
+    const places = [0, -13, 13, -26, 26].flatMap((dy) => [[x + 7, y + dy], [x - 7 - size, y + dy]]);
     const free = places.find(([left, middle]) => left > 0 && left + size < width &&
       taken.every(([l, m, s]) => Math.abs(m - middle) >= 13 || left > l + s + 2 || l > left + size + 2));
     if (!free) continue;
     taken.push([...free, size]);
-    label(svg, ...free, text, style);
+    label(svg, ...free, text, { ...halo, ...style });
   }
 }
 
@@ -158,7 +159,7 @@ function options(id, labels, chosen) {
   $(id).replaceChildren(...labels.map((text, i) => new Option(text, i)));
   $(id).value = Math.max(0, Math.min(chosen, labels.length - 1));
 }
-const tokenOptions = (id, tokens) => options(id, tokens.map((token, i) => `${i}  ${bare(token)}`), tokens.length - 1);
+const tokenOptions = (id, tokens, first = tokens.length - 1) => options(id, tokens.map((token, i) => `${i}  ${bare(token)}`), first);
 const chosen = (id) => Number($(id).value);
 
 function slider(id, max, value) {

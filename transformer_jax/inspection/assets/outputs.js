@@ -38,7 +38,11 @@ function drawContext() {
   curve(growth.svg, lengths.map((length, d) => [growth.x(d), growth.y(length)]), INK);
 }
 
-const resetContext = () => tokenOptions("followed", DATA.stacks[STACKS[chosen("stack")]].tokens);
+function resetContext() {
+  const { tokens } = DATA.stacks[STACKS[chosen("stack")]];
+  tokenOptions("followed", tokens, tokens.length - 2);  // The very last is often only an end token.
+}
+
 options("stack", STACKS, 0);
 resetContext();
 $("stack").addEventListener("input", resetContext);
