@@ -19,9 +19,11 @@ os.environ.update(
 )
 
 import hypothesis  # noqa: E402
+import jax  # noqa: E402
 
 from tests import helpers  # noqa: E402
 
+jax.devices()  # Fixes the four devices, whichever test comes first.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 

@@ -51,9 +51,7 @@ def main() -> None:
         files = [f"--data.train_source={folder}/train.en", f"--data.train_target={folder}/train.de"]
         command = ["train", f"--workdir={folder}/run", "--train.batch_tokens=512", *tiny, *files]
         first, second = ours(*command, "--train.steps=1"), ours(*command, "--train.steps=100")
-        print(
-            f"Preparing it and one step of a tiny model: {first.seconds:.0f} s, peak memory {first.peak_bytes / 1e9:.2f} GB"
-        )
+        print(f"Preparing it, and one step: {first.seconds:.0f} s, peak memory {first.peak_bytes / 1e9:.2f} GB")
         print(f"Training on: peak memory {second.peak_bytes / 1e9:.2f} GB, JAX included")
         print(f"Input pipeline: {pipeline_rate(folder / 'run/cache'):,.0f} target tokens/s")
 

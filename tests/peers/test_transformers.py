@@ -126,8 +126,8 @@ def test_marian_as_opus_mt_lays_it_out(tmp_path):
     torch.manual_seed(0)
     pad, sizes = ids["<pad>"], {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
     config = transformers.MarianConfig(
-        vocab_size=len(ids), d_model=32, activation_function="swish", scale_embedding=True, init_std=0.3, eos_token_id=0,
-        pad_token_id=pad, decoder_start_token_id=pad, forced_eos_token_id=None,
+        vocab_size=len(ids), d_model=32, activation_function="swish", scale_embedding=True, init_std=0.3,
+        eos_token_id=0, pad_token_id=pad, decoder_start_token_id=pad, forced_eos_token_id=None,
         **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
     )  # fmt: skip
     model = transformers.MarianMTModel(config)

@@ -25,7 +25,7 @@ def _row(study: Study, variant: Variant, workdir: epath.Path) -> tuple[dict[str,
         folder = run_folder(workdir, variant, seed)
         result = read_result(folder)
         done += [result] * (result["status"] == "done")
-        shown = {name: result[name] for name in ("status", "reason", "scores", "by_length") if name in result}
+        shown: Result = {name: result[name] for name in ("status", "reason", "scores", "by_length") if name in result}
         runs.append(
             {"seed": seed, **shown, "dev_loss": list(zip(*series(read_metrics(folder), "dev_loss"), strict=True))}
         )
