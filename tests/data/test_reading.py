@@ -112,7 +112,7 @@ def test_files_of_unequal_length_are_named_with_their_counts(tmp_path):
         ("a.txt", b"ok\n\x00\x01\x02", r"a.txt, line 2,.*binary"),
         ("a.txt", b"", "a.txt is empty"),
         ("a.txt", "ok\né".encode()[:-1], "line 2, is cut off"),
-        ("a.gz", gzip.compress(ENGLISH.encode())[:-9], "a.gz is cut off"),
+        ("a.gz", gzip.compress(ENGLISH.encode(), mtime=0)[:-9], "a.gz is cut off"),
         ("a.tsv", (TSV + "x\ty\tz\n").encode(), "a.tsv, line 4, has 3 columns"),
         ("a.csv", b'a,b\nc,d\n"e,f\n', "a.csv, line 3, is not valid CSV"),
         ("a.jsonl", b'{"source": "a"}\n{"sour', "a.jsonl, line 2, is not valid JSON"),
