@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import select
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -127,11 +128,10 @@ def test_ten_times_the_input_takes_no_more_memory(cli, tmp_path, monkeypatch, co
     assert peak(480) < peak(48) + 2_000_000  # The input alone is 8.6 MB larger.
 
 
-def test_a_typed_line_is_answered_at_once_in_any_locale_with_no_noise():
-    keyboard, terminal = pty.openpty()
-    process = start(
-        "translate", MODEL, stdin=terminal, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    )
+def test_a_typed_line_is_answered_at_once_in_any_locale_with_no_noise(tmp_path):
+    model, (keyboard, terminal) = shutil.copytree(TRANSLATOR, tmp_path / "mödel, v2"), pty.openpty()
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    process = start("translate", f"--model={model}", stdin=terminal, env=ascii_only)
     os.write(keyboard, f"{CAT}\n".encode())
     answered = select.select([process.stdout], [], [], 120)[0]
     os.write(keyboard, b"\x04")

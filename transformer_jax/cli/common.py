@@ -67,7 +67,7 @@ def files(*specs: str | None) -> list[list[str]]:
 
 
 def typed(text: str) -> str:
-    """Text from the command line, read as UTF-8 even where the locale says ASCII."""
+    """Text from the command line, refused if it has bytes that are not UTF-8."""
     try:
         return text.encode(errors="surrogateescape").decode()
     except UnicodeError:

@@ -110,7 +110,9 @@ def main(arguments: list[str]) -> int:
 
 
 def run() -> NoReturn:
-    """The program's entry point. Text is UTF-8 whatever the locale."""
+    """The program's entry point. Text and paths are UTF-8 whatever the locale."""
+    if sys.getfilesystemencoding() != "utf-8":  # Python fixes this at its start, and Orbax takes no other paths.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
