@@ -105,12 +105,13 @@ def latex(report: Report) -> str:
 
     header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in main_table(report))
     lines = [
-        r"% Needs \usepackage{booktabs}. Include it with \input.",
+        r"% Include it with \input. It needs booktabs, and with graphicx it is scaled to the line.",
         r"\begin{table}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{plain(report['title'])}. {plain(' '.join(report['notes']))}}}",
+        r"\providecommand{\resizebox}[3]{\makebox[#1]{#3}}\resizebox{\linewidth}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(main_table(report)[0]) - 1)}}}",
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
         *(f"% {fact}" for fact in facts(report)),
     ]
