@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 OURS = "transformer_jax"
 DATA = Path(os.environ.get("TRANSFORMER_JAX_DATA", "data"))
+# Our commands ask glibc for huge pages, so every contestant gets them.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
 
 class Run(NamedTuple):

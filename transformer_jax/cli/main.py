@@ -109,10 +109,20 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+def _restart_if_needed() -> None:
+    """Two things can be chosen only when a process starts."""
+    options = [] if sys.getfilesystemencoding() == "utf-8" else ["-X", "utf8"]  # Orbax takes no other paths.
+    # XLA allocates a step's memory anew each time. In huge pages that takes hundreds of page faults, not thousands.
+    wants_huge_pages = sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ
+    if wants_huge_pages:
+        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    if options or wants_huge_pages:
+        os.execv(sys.executable, [sys.executable, *options, *sys.orig_argv[1:]])
+
+
 def run() -> NoReturn:
     """The program's entry point. Text and paths are UTF-8 whatever the locale."""
-    if sys.getfilesystemencoding() != "utf-8":  # Python fixes this at its start, and Orbax takes no other paths.
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    _restart_if_needed()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
