@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -10,13 +11,16 @@ from tests import reference
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import Config, DataConfig, DecodeConfig
 from transformer_jax.data.tokenizers import SentencePiece
+from transformer_jax.decoding import pool
 from transformer_jax.decoding.beam import top_candidates
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
+from transformer_jax.model import Sequences, Transformer, to_variables
 from transformer_jax.storage.description import Bundle
 
 START, END, WORDS = 0, 1, [2, 3, 4]
 MODEL = small_model(vocab_size=5, decoder_layers=1, positions="relative", tie_embeddings=False)
+ENDLESS = small_model(vocab_size=5, decoder_layers=1, tie_embeddings=False, output_bias=True)
 
 
 def runtime(seed):
@@ -45,16 +49,58 @@ def test_a_wide_beam_is_exhaustive_search(alpha):
             np.testing.assert_allclose([score for _, score in found], [everything[b] for b in best[:count]], atol=1e-4)
 
 
-def test_a_beam_of_one_is_greedy_through_both_stages_of_a_batch():
-    sources = [[*np.random.default_rng(n).choice(WORDS, n + 1).tolist(), END] for n in range(8)]
-    lengths = []
+@pytest.fixture
+def shapes(monkeypatch):
+    """The shapes that the pool takes, in order."""
+    seen, resize = [], pool.resize
+    monkeypatch.setattr(pool, "resize", lambda config, shape, *rest: seen.append(shape) or resize(config, shape, *rest))
+    return seen
+
+
+def random_sources(lengths):
+    return [[*np.random.default_rng(n).choice(WORDS, n).tolist(), END] for n in lengths]
+
+
+def test_a_beam_of_one_is_greedy_as_rows_are_refilled_and_the_pool_grows(shapes):
+    sources = random_sources(range(1, 9))
     for seed in range(3):
-        found = Translator(runtime(seed), DecodeConfig(beam_size=1, extra_length=16), batch_size=8).search(sources)
+        found = Translator(runtime(seed), DecodeConfig(beam_size=1, extra_length=44), batch_size=4).search(sources)
         for source, ((ids, _),) in zip(sources, found, strict=True):
             greedy = (next_scores(seed, source, ids)[:, 1:].argmax(1) + 1).tolist()
-            assert greedy[:-1] == ids and (greedy[-1] == END or len(ids) == len(source) + 16)
-            lengths.append(len(ids))
-    assert min(lengths) < 20 < max(lengths)  # The first stage has room for 20.
+            assert greedy[:-1] == ids and (greedy[-1] == END or len(ids) == len(source) + 44)
+    assert {shape.width for shape in shapes} == {32, 64}
+
+
+def plain_beam_search(scores_after, beams, limit):
+    """Without the end token until the limit: every beam keeps a whole text of its own."""
+    alive = [(0.0, ())]
+    for _ in range(limit):
+        longer = [(score + scores_after(words)[w], (*words, w)) for score, words in alive for w in WORDS]
+        alive = sorted(longer, reverse=True)[:beams]
+    return sorted(((score + scores_after(words)[END], words) for score, words in alive), reverse=True)
+
+
+def test_beams_that_share_and_reuse_slots_find_what_separate_beams_find(shapes):
+    parameters = random_parameters(ENDLESS, 0)
+    parameters["bias"] = np.float32([0, -30, 0, 0, 0])
+    tokenizer = SentencePiece({}, START, END, (START,))
+    endless = Runtime(Bundle(Config(ENDLESS, DataConfig(max_length=8)), tokenizer, parameters))
+    sources, options = random_sources([40, 1, 2, 30, 3, 4]), DecodeConfig(3, length_penalty=0, extra_length=8)
+    found = Translator(endless, options, batch_size=4, n_best=3).search(sources)
+
+    whole = jax.jit(functools.partial(Transformer(ENDLESS).apply, to_variables(parameters, ENDLESS)))
+    for source, ours in zip(sources, found, strict=True):
+
+        @functools.cache
+        def scores_after(words, source=source):
+            logits = whole(Sequences.from_lists([[START, *words]], 64), Sequences.from_lists([source], 64))
+            return log_softmax(np.asarray(logits, float)[0, len(words)])
+
+        scores, texts = zip(*plain_beam_search(scores_after, 3, len(source) + 8), strict=True)
+        assert [tuple(ids) for ids, _ in ours] == list(texts)
+        np.testing.assert_allclose([score for _, score in ours], scores, atol=1e-4)
+    assert max(shape.slots for shape in shapes) < 3 * 49  # What the longest would need without reuse.
+    assert len({shape.rows for shape in shapes}) > 1
 
 
 @pytest.mark.parametrize("vocab", [3, 1000, 1009])

@@ -1,9 +1,12 @@
+import signal
+import threading
+
 import numpy as np
 import pytest
 
 from transformer_jax.config import UserError
 from transformer_jax.data.demo import SHOWCASE, demo_pairs
-from transformer_jax.decoding import translation
+from transformer_jax.decoding import pool, translation
 
 SOURCES = [source for source, _ in demo_pairs("test")[:24]]
 
@@ -38,13 +41,31 @@ def test_a_translation_cut_at_its_limit_is_named(cli, translator, caplog):
 
 
 def test_a_hundred_lengths_and_any_masks_take_a_handful_of_compilations(translator):
-    sentences, before = ["cat " * n for n in range(1, 101)], translation._continue._cache_size()
+    sentences, before = ["cat " * n for n in range(1, 101)], pool.proceed._cache_size()
     options = translator.config.override({"decode.beam_size": 1}).decode
     plain = translation.Translator(translator._runtime, options)(sentences)
-    after = translation._continue._cache_size()
+    after = pool.proceed._cache_size()
     assert after - before <= 6
     masked = translation.Translator(translator._runtime.without(["cross.0.0", "cross.0.1"]), options)
-    assert masked(sentences) != plain and translation._continue._cache_size() <= after + 2
+    assert masked(sentences) != plain and pool.proceed._cache_size() <= after + 2
+
+
+def test_ctrl_c_stops_every_device_long_before_the_last_sentence(translator, monkeypatch):
+    workers, proceed = [], pool.proceed
+
+    def interrupted(*arguments):
+        workers.append(threading.current_thread())
+        if len(workers) == 10:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return proceed(*arguments)
+
+    monkeypatch.setattr(pool, "proceed", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        translator.translate(SOURCES * 50, batch_size=2)
+    assert threading.main_thread() not in workers
+    for worker in set(workers):
+        worker.join()
+    assert len(workers) < 300  # All the sentences would take 600 calls or more.
 
 
 def test_each_kind_of_model_refuses_the_others_job(translator, language_model):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import finish, start
-from transformer_jax.decoding import generation, translation
+from transformer_jax.decoding import generation, pool, translation
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.model import Sequences
 from transformer_jax.model.transformer import empty_cache
@@ -43,15 +43,14 @@ def test_the_train_step_lowers_and_donates_its_state(platform, changes, tiny):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_decode_steps_lower(platform, translator, language_model):
     runtime, rows = translator._runtime, Sequences.from_lists([[4, 5]], 16)
-    arguments = runtime.model, 4, 8, runtime.weights(), rows, np.array([7]), 2
-    assert "dot_general" in lowered(translation._begin, platform, *arguments)
-    search, rules = (
-        translation._begin.eval_shape(*arguments),
-        translation.Translator(runtime, runtime.config.decode).rules,
-    )
-    assert "stablehlo.while" in lowered(
-        translation._continue, platform, runtime.model, runtime.weights(), search, rules, 0
-    )
+    model, weights, shape = runtime.model, runtime.weights(), pool.Shape(rows=1, beams=4, width=16)
+    assert "dot_general" in lowered(pool.encode, platform, model, weights, rows)
+    vacant = pool.resize.eval_shape(model.config, shape, None, np.array([-1]))
+    arriving = pool.encode.eval_shape(model, weights, rows), np.zeros((1, 5), np.int32), 1, 2
+    assert "dynamic_update_slice" in lowered(pool.admit, platform, model.config, shape, vacant, *arriving)
+    rules = translation.Translator(runtime, runtime.config.decode).rules
+    text = lowered(pool.proceed, platform, model, weights, vacant, rules, 0)
+    assert "stablehlo.while" in text and "optimization_barrier" not in text  # That is the CPU's own.
 
     runtime = language_model._runtime
     arguments = runtime.weights(), empty_cache(runtime.model.config, 1, 32), rows, np.zeros((1, 4), np.uint32)

@@ -1,7 +1,8 @@
 """Beam search over a step function. It knows no model.
 
-The beams of a sentence share one row of the model's cache: step t writes beam b at slot t · beams + b, and a mask of
-ancestors says which slots each beam sees. So choosing among beams reorders that small mask, and never the cache.
+The beams of a sentence share one row of the model's cache, and a mask says which of its slots each beam sees. So
+choosing among beams reorders that small mask, and never the cache. A slot that no beam sees is used again: beams agree
+on most of their past, so a row needs far fewer slots than beams times steps. Each row counts its own steps.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-# (cache, tokens [batch beams], step, visible [batch beams slots]) -> (logits [batch beams vocab], cache)
-StepFunction = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
+# (cache, tokens, their positions and their slots, each [batch beams], visible [batch beams slots])
+# -> (logits [batch beams vocab], cache)
+StepFunction = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
 
 
 class Rules(NamedTuple):
@@ -27,13 +29,13 @@ class Rules(NamedTuple):
 class Beams(NamedTuple):
     """The state of a search. Tokens begin with the start token."""
 
-    step: Int[Array, ""]
+    steps: Int[Array, " batch"]
     limits: Int[Array, " batch"]  # Most tokens before the end token.
     done: Bool[Array, " batch"]
-    tokens: Int[Array, "batch beams steps+1"]
+    tokens: Int[Array, "batch beams slots+1"]
     log_probabilities: Float[Array, "batch beams"]
-    ancestors: Int[Array, "batch beams steps+1"]  # In which beam each token was fed to the model.
-    finished_tokens: Int[Array, "batch beams steps+1"]
+    visible: Bool[Array, "batch beams slots"]
+    finished_tokens: Int[Array, "batch beams slots+1"]
     finished_scores: Float[Array, "batch beams"]  # Best first.
 
 
@@ -42,12 +44,12 @@ def length_penalty(length: Array, alpha: Array | float) -> Array:
     return ((5 + length) / 6) ** alpha
 
 
-def begin(limits: Int[Array, " batch"], beams: int, steps: int, start_id: Array | int) -> Beams:
-    """A search with room for `steps` tokens. A row whose limit is negative is padding."""
-    shape = len(limits), beams, steps + 1
-    tokens, nothing = jnp.full(shape, start_id, jnp.int32), jnp.full(shape[:2], -jnp.inf, jnp.float32)
-    ancestors = jnp.broadcast_to(jnp.arange(beams)[:, None], shape)
-    return Beams(jnp.int32(0), limits, limits < 0, tokens, nothing.at[:, 0].set(0), ancestors, tokens, nothing)
+def begin(limits: Int[Array, " batch"], beams: int, slots: int, start_id: Array | int) -> Beams:
+    """A search in a cache of `slots`. A row whose limit is negative is vacant."""
+    shape = len(limits), beams
+    tokens, nothing = jnp.full((*shape, slots + 1), start_id, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32)
+    steps, visible = jnp.zeros(len(limits), jnp.int32), jnp.zeros((*shape, slots), bool)
+    return Beams(steps, limits, limits < 0, tokens, nothing.at[:, 0].set(0), visible, tokens, nothing)
 
 
 def _take(x: Array, beams: Int[Array, "batch k"]) -> Array:
@@ -74,7 +76,8 @@ def top_candidates(
 
 def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rules) -> Beams:
     """Extends every beam by a token. A hypothesis finishes when the end token is among the best `beams` candidates."""
-    beams, length = logits.shape[1], state.step + 1
+    beams, length = logits.shape[1], state.steps + 1
+    newest = jnp.arange(state.tokens.shape[2]) == length[:, None, None]
     offsets = state.log_probabilities - jax.nn.logsumexp(logits, axis=-1)
     ending_now = logits[..., rules.end_id] + offsets
     # Each beam can end in only one way, so among twice as many candidates enough go on.
@@ -82,10 +85,10 @@ def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rule
     ends, at_limit = tokens == rules.end_id, (length > state.limits)[:, None]
 
     ended = jnp.where(at_limit, ending_now, jnp.where(ends, scores, -jnp.inf)[:, :beams])
-    ended = jnp.where(state.done[:, None], -jnp.inf, ended) / length_penalty(length, rules.alpha)
+    ended = jnp.where(state.done[:, None], -jnp.inf, ended) / length_penalty(length[:, None], rules.alpha)
     ended_tokens = _take(state.tokens, jnp.where(at_limit, jnp.arange(beams), parents[:, :beams]))
     finished_scores, kept = jax.lax.top_k(jnp.concatenate([state.finished_scores, ended], axis=1), beams)
-    pool = jnp.concatenate([state.finished_tokens, ended_tokens.at[..., length].set(rules.end_id)], axis=1)
+    pool = jnp.concatenate([state.finished_tokens, jnp.where(newest, rules.end_id, ended_tokens)], axis=1)
 
     alive, going = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
     parents = _take(parents, going)
@@ -93,36 +96,32 @@ def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rule
     hope = alive[:, 0] / length_penalty(state.limits + 1, rules.alpha)
     settled = (finished_scores[:, rules.n_best - 1] >= hope) | (finished_scores[:, -1] > -jnp.inf)
     return state._replace(
-        step=length,
+        steps=jnp.where(state.done, state.steps, length),
         done=state.done | settled | at_limit[:, 0],
-        tokens=_take(state.tokens, parents).at[..., length].set(_take(tokens, going)),
+        tokens=jnp.where(newest, _take(tokens, going)[..., None], _take(state.tokens, parents)),
         log_probabilities=alive,
-        ancestors=_take(state.ancestors, parents).at[..., length].set(jnp.arange(beams)),
+        visible=_take(state.visible, parents),
         finished_tokens=_take(pool, kept),
         finished_scores=finished_scores,
     )
 
 
-def search(step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: int = 0) -> tuple[Beams, Any]:
-    """Goes on until at most `leave` sentences are open, or the state has no more room."""
-    batch, beams, room = state.tokens.shape
+def search(step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: Array | int = 0) -> tuple[Beams, Any]:
+    """Goes on until at most `leave` sentences are open, or one of them runs out of slots."""
+    _, beams, slots = state.visible.shape
 
     def is_open(carry: tuple[Beams, Any]) -> Array:
-        return (jnp.sum(~carry[0].done) > leave) & (carry[0].step < room - 1)
+        state = carry[0]
+        has_room = state.visible.any(1).sum(-1) + beams <= slots
+        return (jnp.sum(~state.done) > leave) & jnp.all(has_room | state.done)
 
     def one_step(carry: tuple[Beams, Any]) -> tuple[Beams, Any]:
         state, cache = carry
-        visible = (state.ancestors[..., :-1, None] == jnp.arange(beams)).reshape(batch, beams, -1)
-        logits, cache = step(cache, state.tokens[..., state.step], state.step, visible)
-        return advance(state, logits, rules), cache
+        _, places = jax.lax.top_k((~state.visible.any(1)).astype(jnp.float32), beams)  # The first free ones.
+        visible = state.visible | (places[..., None] == jnp.arange(slots))
+        positions = jnp.broadcast_to(state.steps[:, None], places.shape)
+        tokens = jnp.take_along_axis(state.tokens, positions[..., None], axis=2)[..., 0]
+        logits, cache = step(cache, tokens, positions, places, visible)
+        return advance(state._replace(visible=visible), logits, rules), cache
 
     return jax.lax.while_loop(is_open, one_step, (state, cache))
-
-
-def narrow(state: Beams, rows: Int[Array, " fewer"], steps: int) -> Beams:
-    """Some rows of a search, with room for `steps` tokens."""
-
-    def one(x: Array) -> Array:
-        return jnp.pad(x[rows], [(0, 0), (0, 0), (0, steps + 1 - x.shape[2])]) if x.ndim == 3 else x[rows]
-
-    return Beams(state.step, *map(one, state[1:]))

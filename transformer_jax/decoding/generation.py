@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from transformer_jax.config.fields import require
 from transformer_jax.data.tokenizers import Ids
-from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length
+from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights, bucket, by_length
 from transformer_jax.decoding.sampling import Sampling, sample
 from transformer_jax.model.inputs import Cache, Sequences
 from transformer_jax.model.transformer import Transformer, empty_cache
@@ -107,7 +107,7 @@ def generate(
         0 <= max_new_tokens <= MAX_NEW_TOKENS, f"max_new_tokens cannot be {max_new_tokens}.", "Give 0 to 1,000,000."
     )
     require(0 <= seed < 2**32, f"seed cannot be {seed}.", "Give a number from 0 to 2^32 - 1.")
-    require(1 <= batch_size <= 4096, f"batch_size cannot be {batch_size}.", "Give a number from 1 to 4096.")
+    require(1 <= batch_size <= MAX_BATCH_SIZE, f"batch_size cannot be {batch_size}.", f"Give 1 to {MAX_BATCH_SIZE}.")
     context, rows, seen = runtime.config.data.max_length, [], collections.Counter[str]()
     for line, prompt in enumerate(prompts, 1):
         # The draws follow from the prompt and not from its place, so its neighbours cannot change its continuation.

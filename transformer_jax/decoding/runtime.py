@@ -20,6 +20,8 @@ from transformer_jax.storage.description import Bundle, start_id
 T = TypeVar("T")
 R = TypeVar("R")
 
+MAX_BATCH_SIZE = 4096
+
 
 class Weights(NamedTuple):
     """What a compiled function takes of a model. The gates are data, so no mask costs a compilation."""
@@ -75,11 +77,20 @@ class Runtime:
             kind, remedy = ("a language", "generate") if wanted else ("a translation", "translate")
             raise UserError(f"This is {kind} model, which cannot {job}.", f"Use `{remedy}`, or another model.")
 
-    def map(self, work: Callable[[Weights, list[T]], list[R]], items: Sequence[T], batches: list[list[int]]) -> list[R]:
-        """A result for each item, in order. Each device of each host takes whole batches, and needs no other."""
+    def map(
+        self,
+        work: Callable[[Weights, list[T]], list[R]],
+        items: Sequence[T],
+        batches: list[list[int]],
+        a_device: int = 4,
+    ) -> list[R]:
+        """A result for each item, in order. Each device of each host takes whole batches, and needs no other.
+
+        A device costs compilations of its own, so one is used for every `a_device` batches.
+        """
 
         def on_this_host(mine: list[list[int]]) -> list[list[R]]:
-            devices = jax.local_devices()[: max(1, len(mine) // 4)]  # Each device costs compilations of its own.
+            devices = jax.local_devices()[: max(1, len(mine) // a_device)]
             if len(devices) == 1:  # On the calling thread, where Ctrl-C reaches it.
                 weights = self.weights(devices[0])
                 return [work(weights, [items[index] for index in batch]) for batch in mine]
@@ -94,8 +105,11 @@ class Runtime:
                 finally:
                     idle.put(weights)
 
-            with concurrent.futures.ThreadPoolExecutor(len(devices)) as pool:
+            pool = concurrent.futures.ThreadPoolExecutor(len(devices))
+            try:
                 return list(pool.map(one, mine))
+            finally:
+                pool.shutdown(wait=False)  # An interrupted caller does not wait for the batches that have begun.
 
         results: dict[int, R] = {}
         for batch, answers in zip(batches, share_out(on_this_host, batches), strict=True):

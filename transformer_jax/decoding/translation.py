@@ -1,31 +1,22 @@
-"""Sentences in, translations out: batches by length, and beam search in two stages.
+"""Sentences in, translations out."""
 
-A batch starts with a cache that suits an ordinary translation. The few sentences that are still open when the rest
-have ended go on in a smaller batch with a full-sized cache, so nobody pays for the longest.
-"""
-
-import functools
 import logging
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from transformer_jax.config import DecodeConfig
-from transformer_jax.data.reading import groups, normalise
+from transformer_jax.data.reading import normalise
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding import beam
-from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length
+from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights
+from transformer_jax.decoding.scheduling import Found, Scheduler
 from transformer_jax.errors import UserError
-from transformer_jax.model.inputs import Cache, Memory, Sequences
-from transformer_jax.model.transformer import Transformer, empty_cache
 
 logger = logging.getLogger(__name__)
-
-MAX_BATCH_SIZE = 4096
 
 
 class Hypothesis(NamedTuple):
@@ -33,43 +24,6 @@ class Hypothesis(NamedTuple):
 
     text: str
     score: float
-
-
-class _Search(NamedTuple):
-    beams: beam.Beams
-    cache: Cache
-    memory: Memory
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _begin(
-    model: Transformer, beams: int, steps: int, weights: Weights, source: Sequences, limits: Array, start: int
-) -> _Search:
-    memory = model.bind(weights.variables).remember(source, weights.ablation)
-    return _Search(
-        beam.begin(limits, beams, steps, start), empty_cache(model.config, len(limits), beams * steps), memory
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _continue(model: Transformer, weights: Weights, search: _Search, rules: beam.Rules, leave: int) -> _Search:
-    def step(cache: Cache, tokens: Array, position: Array, visible: Array) -> tuple[Array, Cache | None]:
-        bound = model.bind(weights.variables)
-        target = Sequences(tokens, jnp.ones_like(tokens), jnp.full_like(tokens, position))
-        hidden, new_cache = bound.decode(target, search.memory, cache, visible, ablation=weights.ablation)
-        return bound.logits(hidden), new_cache
-
-    return _Search(*beam.search(step, search.beams, search.cache, rules, leave), search.memory)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _narrow(steps: int, search: _Search, rows: Array) -> _Search:
-    cache = search.cache
-    more = search.beams.tokens.shape[1] * steps - cache.segments.shape[1]
-    layers = jax.tree.map(lambda x: jnp.pad(x[rows], [(0, 0), (0, 0), (0, more), (0, 0)]), cache.layers)
-    segments, positions = (jnp.pad(x[rows], [(0, 0), (0, more)]) for x in (cache.segments, cache.positions))
-    memory = jax.tree.map(lambda x: x[rows], search.memory)
-    return _Search(beam.narrow(search.beams, rows, steps), Cache(layers, segments, positions, cache.filled), memory)
 
 
 class Translator:
@@ -82,7 +36,7 @@ class Translator:
         if not 0 <= batch_size <= MAX_BATCH_SIZE:
             raise UserError(f"batch_size cannot be {batch_size}.", f"Give a number up to {MAX_BATCH_SIZE}.")
         self.runtime, self.options, self.n_best = runtime, options, n_best
-        self.batch_size = batch_size or max(1, min(64, 160 // options.beam_size))
+        self.batch_size = batch_size or max(1, min(64, 128 // options.beam_size))
         tokenizer = runtime.tokenizer
         banned = np.array(tokenizer.banned_ids, np.int32)
         self.rules = beam.Rules(tokenizer.end_id, banned, options.length_penalty, n_best)
@@ -103,44 +57,28 @@ class Translator:
                 )
         return results
 
-    def search(self, sources: Sequence[Ids]) -> list[list[tuple[Ids, float]]]:
+    def search(self, sources: Sequence[Ids]) -> list[Found]:
         """The same on ids. A source has its end token, and a result does not."""
-        batches = by_length([len(source) for source in sources], self._rows)
-        return self.runtime.map(functools.partial(self._batch, alone=len(sources) == 1), sources, batches)
+        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+        # A device costs compilations of its own, so it is worth having only if it can fill its pool a few times.
+        shares = min(jax.device_count(), max(1, len(order) // (3 * self.batch_size)))
+        abandoned = threading.Event()
+
+        def work(weights: Weights, mine: list[Ids]) -> list[Found]:
+            sentences = [(source, self._limit(len(source))) for source in mine]
+            scheduler = Scheduler(self.runtime, self.rules, self.options.beam_size, self.batch_size, weights, sentences)
+            return scheduler.run(abandoned)
+
+        try:
+            return self.runtime.map(work, sources, [order[share::shares] for share in range(shares)], a_device=1)
+        finally:
+            abandoned.set()  # Ctrl-C reaches only this thread.
 
     def _text(self, ids: Ids) -> str:
         return " ".join(self.runtime.tokenizer.decode(ids).splitlines()).strip()
 
     def _limit(self, source_length: int) -> int:
         return min(source_length + self.options.extra_length, self.runtime.config.model.max_positions - 1)
-
-    def _rows(self, source_length: int) -> int:
-        return max(1, self.batch_size * 128 // max(128, bucket(source_length)))  # Long lines must fit in memory too.
-
-    def _batch(self, weights: Weights, sources: list[Ids], alone: bool) -> list[list[tuple[Ids, float]]]:
-        model, width, many = self.runtime.model, bucket(len(sources[0])), self._rows(len(sources[0]))
-        few, most_steps = 1 if alone else -(-many // 4), self._limit(width) + 1
-        two_stages = len(sources) > few
-        rows, steps = (many, min(most_steps, width + width // 4)) if two_stages else (few, most_steps)
-        padding = rows - len(sources)
-        limits = np.array([self._limit(len(source)) for source in sources] + [-1] * padding, np.int32)
-        source = Sequences.from_lists(sources + [[]] * padding, width)
-        search = _begin(model, self.options.beam_size, steps, weights, source, limits, self.runtime.start_id)
-        search = _continue(model, weights, search, self.rules, few if two_stages else 0)
-
-        tokens, scores = np.array(search.beams.finished_tokens).tolist(), np.array(search.beams.finished_scores)
-        for group in groups(np.flatnonzero(~np.asarray(search.beams.done)), few):
-            rest = _continue(model, weights, _narrow(most_steps, search, np.resize(group, few)), self.rules, 0).beams
-            for row, *found in zip(
-                group, rest.finished_tokens.tolist(), np.asarray(rest.finished_scores), strict=False
-            ):
-                tokens[row], scores[row] = found
-
-        def best(row: int) -> list[tuple[Ids, float]]:
-            found = zip(tokens[row][: self.n_best], scores[row].tolist(), strict=False)
-            return [(ids[1 : ids.index(self.rules.end_id, 1)], score) for ids, score in found if np.isfinite(score)]
-
-        return [best(row) for row in range(len(sources))]
 
 
 def encode_sources(runtime: Runtime, sentences: Sequence[str], prefix: str, first_line: int = 1) -> list[Ids]:

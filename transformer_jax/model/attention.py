@@ -9,6 +9,7 @@ from transformer_jax.model.inputs import KeyValue, View
 from transformer_jax.model.layers import Norm, Projection
 from transformer_jax.ops import kernels
 from transformer_jax.ops.attention import attention_scores, attention_weights, merge_heads, mix_values, split_heads
+from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout
 from transformer_jax.ops.positions import POSITION_SCHEMES
 
@@ -56,8 +57,7 @@ class Attention(nn.Module):
             if turn := POSITION_SCHEMES[config.positions].turn:
                 query, key = turn(query, view.positions, config), turn(key, view.positions, config)
             if cached is not None and view.slot is not None:
-                key = jax.lax.dynamic_update_slice_in_dim(cached.key, key, view.slot, axis=2)
-                value = jax.lax.dynamic_update_slice_in_dim(cached.value, value, view.slot, axis=2)
+                key, value = write(cached.key, key, view.slot, axis=2), write(cached.value, value, view.slot, axis=2)
 
         mixed = self._attend(query, key, value, view, keys)
         if head_gates is not None:

@@ -40,12 +40,17 @@ class KeyValue(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """What a decoder has seen so far. All rows write their new tokens at the same slots, from `filled` on."""
+    """What a decoder has seen so far. New tokens go to the slots from `filled` on, or to `places` if it has those."""
 
     layers: list[KeyValue]
     segments: Int[Array, "batch slots"]
     positions: Int[Array, "batch slots"]
     filled: Int[Array, ""]
+    places: Int[Array, "batch q"] | None = None
+
+    @property
+    def slot(self) -> Array:
+        return self.filled if self.places is None else self.places
 
 
 class Memory(NamedTuple):
@@ -71,5 +76,5 @@ class View(NamedTuple):
     segments: Int[Array, "batch q"]
     positions: Int[Array, "batch q"]
     bias: Float[Array, "batch heads q k"] | None = None
-    slot: Int[Array, ""] | None = None  # Where new keys go in a cache.
+    slot: Int[Array, ""] | Int[Array, "batch q"] | None = None  # Where new keys go in a cache.
     memory: Memory | None = None  # In cross-attention.

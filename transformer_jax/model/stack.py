@@ -12,6 +12,7 @@ from transformer_jax.model.block import Block, Own, Shared, Stream
 from transformer_jax.model.initializers import table_initializer
 from transformer_jax.model.inputs import Cache, Gates, KeyValue, Memory, Sequences, View
 from transformer_jax.model.layers import Norm
+from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout, fold
 from transformer_jax.ops.masks import causal_mask, distances, segment_mask, window_mask
 from transformer_jax.ops.positions import POSITION_SCHEMES
@@ -58,8 +59,8 @@ class Stack(nn.Module):
 
         if cache is not None:
             cache = cache._replace(
-                segments=jax.lax.dynamic_update_slice_in_dim(cache.segments, sequences.segments, cache.filled, 1),
-                positions=jax.lax.dynamic_update_slice_in_dim(cache.positions, sequences.positions, cache.filled, 1),
+                segments=write(cache.segments, sequences.segments, cache.slot, axis=1),
+                positions=write(cache.positions, sequences.positions, cache.slot, axis=1),
             )
         cross_view = None
         if memory is not None:
@@ -87,7 +88,7 @@ class Stack(nn.Module):
                 x, key_value = block(x, own, shared)
                 seen.append(key_value)
             if cache is not None:
-                cache = cache._replace(layers=seen, filled=cache.filled + x.shape[1])
+                cache = cache._replace(layers=seen, filled=cache.filled + x.shape[1], places=None)
         return self.finish(x), cache
 
     def finish(self, x: Stream) -> Stream:
@@ -109,4 +110,4 @@ class Stack(nn.Module):
         if scheme_bias := self.scheme["bias"]:
             bias = scheme_bias(distances(queries.positions, keys.positions), self.causal, self.table, config)
             self.sow("intermediates", "position_bias", bias)
-        return View(mask, queries.segments, queries.positions, bias, slot=cache.filled if cache else None)
+        return View(mask, queries.segments, queries.positions, bias, slot=cache.slot if cache else None)
