@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import UserError, preset
-from transformer_jax.model import Sequences, Transformer, count_parameters, init_parameters, to_variables
+from transformer_jax.model import Sequences, Transformer, attention, count_parameters, init_parameters, to_variables
 from transformer_jax.ops.dropout import row_keys
 
 SOURCE, TARGET = Sequences.from_lists([[3, 4, 5, 6]] * 2), Sequences.from_lists([[2, 7, 8]] * 2)
@@ -91,3 +91,29 @@ def test_a_long_context_keeps_no_attention_matrix_for_the_backward_pass():
 
     kept = jax.tree.leaves(jax.eval_shape(backward, random_parameters(config)))
     assert kept and not [x.shape for x in kept if x.size >= 4096**2 and x.dtype != bool]
+
+
+def test_the_compiled_gradient_at_a_long_context_has_no_room_for_even_one_attention_matrix():
+    config = small_model(encoder_layers=0, decoder_layers=3, num_heads=4, positions="rotary", attention_dropout=0.1)
+
+    def loss(parameters, target):
+        bound = Transformer(config).bind(to_variables(parameters, config))
+        return bound.hidden(target, keys=row_keys(0, 1, np.arange(1))).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(random_parameters(config), Sequences.from_lists([[1] * 4096])).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * config.num_heads * 4096**2
+
+
+def test_attention_in_blocks_has_the_values_and_gradients_of_attention_at_once(monkeypatch):
+    config = small_model(decoder_layers=1, encoder_layers=1, positions="relative")
+    target, source = (Sequences.from_lists(np.random.default_rng(n).integers(9, size=(2, n))) for n in (200, 130))
+
+    def loss(parameters):
+        return (Transformer(config).apply(to_variables(parameters, config), target, source) ** 2).mean()
+
+    at_once = jax.jit(jax.value_and_grad(loss))(random_parameters(config))
+    monkeypatch.setattr(attention, "_RECOMPUTE_FROM", 1)
+    in_blocks = jax.jit(jax.value_and_grad(lambda parameters: loss(parameters))).lower(random_parameters(config))
+    assert "stablehlo.while" in in_blocks.as_text()
+    found = in_blocks.compile()(random_parameters(config))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), at_once, found)

@@ -1,7 +1,6 @@
 """Multi-head attention (Vaswani et al. 2017, section 3.2.2)."""
 
 import flax.linen as nn
-import jax
 from jaxtyping import Array, Float
 
 from transformer_jax.config import ModelConfig
@@ -12,6 +11,7 @@ from transformer_jax.ops.attention import attention_scores, attention_weights, m
 from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout
 from transformer_jax.ops.positions import POSITION_SCHEMES
+from transformer_jax.ops.recomputing import recomputed
 
 # From this many scores a head, the backward pass computes them again rather than keep those of every layer.
 _RECOMPUTE_FROM = 1024 * 1024
@@ -73,15 +73,16 @@ class Attention(nn.Module):
         if config.attention_kernel == "cudnn" and view.slot is None:
             return kernels.cudnn_attention(query * scale, key, value, view.mask)
 
-        def attend(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:
+        def attend(query: Array, mask: Array, bias: Array | None, keys: RowKeys | None) -> tuple[Array, Array, Array]:
             scores = attention_scores(query, key, scale)
-            if view.bias is not None:
-                scores += view.bias
-            weights = attention_weights(scores, view.mask)
+            if bias is not None:
+                scores += bias
+            weights = attention_weights(scores, mask)
             return scores, weights, mix_values(dropout(weights, config.attention_dropout, keys), value)
 
-        is_long = query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM
-        scores, weights, mixed = (jax.checkpoint(attend) if is_long else attend)(query, key, value)
+        if query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM and not self.is_mutable_collection("intermediates"):
+            return recomputed(lambda *inputs: attend(*inputs)[2], query, view.mask, view.bias, keys)
+        scores, weights, mixed = attend(query, view.mask, view.bias, keys)
         seen = {"queries": query, "keys": key, "values": value, "scores": scores, "weights": weights, "mask": view.mask}
         for name, array in seen.items():
             self.sow("intermediates", name, array)
