@@ -46,6 +46,21 @@ def test_muon_orthogonalises_each_layers_matrix_and_leaves_the_embedding_to_adam
     np.testing.assert_allclose(updates["tokens"], np.sign(gradients["tokens"]), atol=1e-3)
 
 
+@pytest.mark.parametrize("devices", [2, 4])
+def test_devices_that_share_out_muons_work_all_get_the_whole_update(devices):
+    model = small_model(encoder_layers=0, decoder_layers=3, max_positions=0)
+    config, parameters = Config(model).override({"train.optimizer": "muon"}), random_parameters(model)
+
+    def two_updates(shared_out, _):
+        optimizer = make_optimizer(config, shared_out)
+        _, state = optimizer.update(random_parameters(model, seed=1), optimizer.init(parameters), parameters)
+        return optimizer.update(random_parameters(model, seed=2), state, parameters)
+
+    alone = jax.jit(two_updates, static_argnums=0)(False, None)
+    shared = jax.pmap(two_updates, "data", static_broadcasted_argnums=0)(True, np.arange(devices))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(b, np.broadcast_to(a, b.shape), atol=1e-4), alone, shared)
+
+
 def test_clipping_scales_the_gradient_to_its_norm():
     updates = direction(random_parameters(MODEL), clip_norm=0.01, epsilon=1000)  # Adam then only divides by 1,000.
     assert np.sqrt(sum((update**2).sum() for update in updates.values())) == pytest.approx(1e-5, rel=1e-3)

@@ -12,6 +12,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -127,6 +128,24 @@ class Pmap(Strategy):
 
     def from_global(self, state: Any) -> Any:
         return _copies_on(self.mesh.local_mesh, state)
+
+
+def in_shares(function: Callable[..., Any], *stacks: Any) -> Any:
+    """`function(*stacks)` inside a pmap step: each device does a share of the first axis, and all get the result.
+
+    The function treats each entry of that axis on its own, and its result has the shapes of its first argument.
+    """
+    devices, index = jax.lax.axis_size("data"), jax.lax.axis_index("data")
+
+    def mine(stack: jax.Array) -> jax.Array:
+        size = -(-len(stack) // devices)
+        return jnp.take(stack, index * size + np.arange(size), axis=0, mode="clip")
+
+    def in_place(share: jax.Array, stack: jax.Array) -> jax.Array:
+        whole = jnp.zeros((devices, *share.shape), share.dtype).at[index].set(share)
+        return whole.reshape(-1, *share.shape[1:])[: len(stack)]
+
+    return jax.lax.psum(jax.tree.map(in_place, function(*jax.tree.map(mine, stacks)), stacks[0]), "data")
 
 
 def _copies_on(mesh: Mesh, state: Any) -> Any:

@@ -1,5 +1,7 @@
 """Learning-rate schedules, and Adam, AdamW and Muon from Optax's parts."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.config import Config
 from transformer_jax.model.parameters import Parameters, roles
+from transformer_jax.parallel.strategies import in_shares
 
 
 def learning_rate(config: Config, step: Int[Array, ""] | int) -> Float[Array, ""]:
@@ -29,14 +32,24 @@ def learning_rate(config: Config, step: Int[Array, ""] | int) -> Float[Array, ""
     return peak * jnp.minimum(step / warmup, decay)
 
 
-def _muon() -> optax.GradientTransformation:
+def _muon(shared_out: bool) -> optax.GradientTransformation:
     """Momentum, orthogonalised (Jordan et al. 2024). A stack of matrices is a batch of them."""
     each_matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    return optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: each_matrix, tree))
+    muon = optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: each_matrix, tree))
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
+        # Every device keeps the whole momentum. The compiler drops the half of each call that is not used.
+        direction = in_shares(lambda own, mu: muon.update(own, state._replace(mu=mu))[0], gradients, state.mu)
+        return direction, muon.update(gradients, state)[1]
+
+    return optax.GradientTransformation(muon.init, update) if shared_out else muon
 
 
-def make_optimizer(config: Config) -> optax.GradientTransformation:
-    """Gives the direction of an update, which the train step multiplies by minus the learning rate."""
+def make_optimizer(config: Config, shared_out: bool = False) -> optax.GradientTransformation:
+    """Gives the direction of an update, which the train step multiplies by minus the learning rate.
+
+    With `shared_out`, the devices of a pmap step each orthogonalise some of Muon's matrices.
+    """
     train = config.train
 
     def rule(parameters: Parameters) -> Parameters:
@@ -59,5 +72,5 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
     )
     if train.optimizer != "muon":
         return optax.named_chain(("clip", clip), ("adam", adamw))
-    muon = optax.named_chain(("moments", _muon()), ("decay", decay), ("rate", optax.stateless(muon_rate)))
+    muon = optax.named_chain(("moments", _muon(shared_out)), ("decay", decay), ("rate", optax.stateless(muon_rate)))
     return optax.named_chain(("clip", clip), ("by_role", optax.partition({"adam": adamw, "muon": muon}, rule)))

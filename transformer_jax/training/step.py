@@ -57,11 +57,13 @@ class Steps:
       config: with the attention kernel that will really be used.
       layout: which row of the global batch goes where, as [shards, micro-batches, rows].
       chunk_tokens: how many tokens' logits exist at once.
+      share_optimizer: whether devices split the optimizer's work. On accelerators the exchange would cost more.
     """
 
     config: Config
     layout: np.ndarray
     chunk_tokens: int
+    share_optimizer: bool = False
 
     @classmethod
     def fitted(cls, config: Config, strategy: Strategy) -> "Steps":
@@ -71,7 +73,9 @@ class Steps:
         most_rows = micro_batch_rows(config, strategy.platform)
         chunk_tokens = _cpu_tokens(config) if strategy.platform == "cpu" else 4096
         shards_seen = 1 if isinstance(strategy, Pmap) else strategy.shards
-        return cls(config, row_layout(config.batch_rows, strategy.shards, most_rows), chunk_tokens * shards_seen)
+        share_optimizer = isinstance(strategy, Pmap) and strategy.platform == "cpu" and strategy.shards > 1
+        layout = row_layout(config.batch_rows, strategy.shards, most_rows)
+        return cls(config, layout, chunk_tokens * shards_seen, share_optimizer)
 
     def _forward(self, variables: Any, batch: Batch, keys: Array | None) -> tuple[Array, Any]:
         model = Transformer(self.config.model).bind(variables)
@@ -105,7 +109,8 @@ class Steps:
         batch, votes = inputs
         step = state.step + 1
         loss, gradients, tokens = self.loss_and_gradients(state.parameters, step, batch, total)
-        direction, optimizer = make_optimizer(self.config).update(gradients, state.optimizer, state.parameters)
+        update = make_optimizer(self.config, self.share_optimizer).update
+        direction, optimizer = update(gradients, state.optimizer, state.parameters)
         rate = learning_rate(self.config, step)
         parameters = jax.tree.map(lambda value, change: value - rate * change, state.parameters, direction)
         results = {
