@@ -105,6 +105,13 @@ def test_what_cannot_be_imported_faithfully_is_refused(gpt2, changes, message):
         transformer_jax.load(gpt2)
 
 
+def test_a_missing_token_id_is_named(gpt2):
+    (gpt2 / "generation_config.json").unlink()
+    edit(gpt2, eos_token_id=None)
+    with pytest.raises(UserError, match="lacks 'eos_token_id'"):
+        transformer_jax.load(gpt2)
+
+
 def test_the_trained_model_translates_alike_as_marian(cli, translator, tmp_path):
     cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'marian'}", "--format=huggingface")
     assert transformer_jax.load(tmp_path / "marian").translate("the cat saw one dog") == translator.translate(

@@ -45,8 +45,8 @@ class Flags:
         options = f" One of: {', '.join(choices(field))}." if choices(field) else ""
         self.add(name, None, field.metadata["help"] + options, bool if type(field.default) is bool else str)
 
-    def add_config(self, default_preset: str | None = "base") -> None:
-        self.add("preset", default_preset, f"The config that other flags change. One of: {', '.join(PRESETS)}.", str)
+    def add_config(self) -> None:
+        self.add("preset", "base", f"The config that other flags change. One of: {', '.join(PRESETS)}.", str)
         for name in FIELDS:
             self.add_setting(name)
 

@@ -73,10 +73,11 @@ def _tokenizer(folder: epath.Path, settings: Settings) -> Tokenizer:
     }
 
     def first(*names: str) -> int:
-        value = next(
-            source[name] for name in names for source in (settings, generation) if source.get(name) is not None
-        )
-        return value[0] if isinstance(value, list) else value
+        for name in names:
+            for value in (settings.get(name), generation.get(name)):
+                if value is not None:
+                    return value[0] if isinstance(value, list) else value
+        raise KeyError(names[0])
 
     banned = [ids[0] for ids in generation.get("bad_words_ids") or [] if len(ids) == 1]
     banned += generation.get("suppress_tokens") or []
@@ -119,8 +120,8 @@ def load_pretrained(folder: epath.Path) -> Bundle:
     try:
         fields = family.read(settings) | {"vocab_size": settings["vocab_size"]}
         tensors, tokenizer = _tensors(folder, family.architecture), _tokenizer(folder, settings)
-    except (KeyError, StopIteration) as error:
-        raise UserError(f"{folder / 'config.json'} lacks {error or 'a token id'}.", "Download it again.") from None
+    except KeyError as error:
+        raise UserError(f"{folder / 'config.json'} lacks {error}.", "Download it again.") from None
     try:
         pieces = tokenizer.size
     except Exception as error:  # The tokenizers library raises nothing more specific.
