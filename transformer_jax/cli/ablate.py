@@ -60,6 +60,7 @@ def run(flags: Flags) -> None:
         print((strict_json if flags.json else _preview_text)(preview.preview(study)))
         return
     workdir = to_path(flags.workdir)
+    study = folder.as_begun(plan, workdir)
     whole = folder.register(study, workdir)
     runner.run_study(study, workdir, *shard)
     content = report.write_report(whole, workdir)

@@ -34,14 +34,14 @@ _DEMO: Preset = {
 _MULTI30K: Preset = {
     "model": {
         "encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "num_heads": 4,
-        "norm_placement": "pre", "dropout": 0.15,
+        "norm_placement": "pre", "dropout": 0.2,
     },
     "data": {"corpus": "multi30k", "vocab_size": 6000, "max_length": 64},
     "train": {
-        "steps": 1650, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "steps": 2200, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.1,
         "schedule": "linear", "warmup_steps": 150, "log_every": 25, "eval_every": 550, "checkpoint_every": 275,
     },
-    "decode": {"beam_size": 5, "length_penalty": 1.0},
+    "decode": {"beam_size": 5, "length_penalty": 1.5},
 }
 
 _SHAKESPEARE: Preset = {
@@ -107,9 +107,25 @@ PRESETS: dict[str, Preset] = {
     "gpt3-175b": _gpt3(96, 12288, 96, 1536, 0.6e-4),
 }
 
+# Values that presets have in earlier releases. Whoever tunes a preset adds its released values here.
+_EARLIER: list[tuple[str, dict[str, Any]]] = [
+    ("multi30k", {"model.dropout": 0.15, "train.steps": 1650, "train.weight_decay": 0.05, "decode.length_penalty": 1.0})
+]
+
 
 def preset(name: str) -> Config:
     """The config that `--preset=NAME` starts from."""
     if name not in PRESETS:
         raise UserError(f"There is no preset {name!r}.", suggest(name, PRESETS))
     return Config.from_dict(PRESETS[name])
+
+
+def earlier_values(config: Config, saved: Config) -> dict[str, Any]:
+    """The values that `saved` took from an earlier release of a preset, so that the same command still resumes it."""
+    now, before = config.flat(), saved.flat()
+    return {
+        field: value
+        for name, values in _EARLIER
+        for field, value in values.items()
+        if field not in config.explicit and before[field] == value and now[field] == preset(name).flat()[field]
+    }

@@ -7,13 +7,14 @@ from typing import Any
 from etils import epath
 
 from transformer_jax.config import Config
+from transformer_jax.config.presets import earlier_values
 from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.config.tree import describe, differences
 from transformer_jax.data.corpus import SPLITS, find_corpus
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json, write_json
 from transformer_jax.storage.description import FORMAT_VERSION, require_readable
-from transformer_jax.studies.design import Study, Variant
+from transformer_jax.studies.design import Study, Variant, make_study
 
 # These change no score beyond rounding. Files may move, since their content is what is compared.
 _INCIDENTAL = (
@@ -41,6 +42,17 @@ def _fingerprints(study: Study) -> dict[str, str]:
         if len(corpus.splits) == 1:
             raise UserError("The study has nothing to be scored on.", "Give it a dev set, and if you can a test set.")
         return corpus.fingerprints(SPLITS)
+
+
+def as_begun(plan: dict[str, Any], workdir: epath.Path) -> Study:
+    """The study of this plan, with its preset as it was when the workdir's runs began."""
+    study = make_study(plan)
+    if not (workdir / "study.json").exists():
+        return study
+    stored = read_json(workdir / "study.json")
+    require_readable(stored, workdir)
+    kept = earlier_values(study.baseline, Config.from_dict(stored["baseline"]))
+    return make_study(plan | {"baseline": plan.get("baseline", {}) | kept})
 
 
 def register(study: Study, workdir: epath.Path) -> Study:

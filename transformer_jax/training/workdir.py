@@ -12,6 +12,7 @@ import jax
 from etils import epath
 
 from transformer_jax.config import Config
+from transformer_jax.config.presets import earlier_values
 from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.config.tree import FIELDS, describe, differences
 from transformer_jax.data.corpus import Corpus
@@ -72,6 +73,7 @@ def saved_run(folder: epath.Path) -> Description | None:
 
 def resumed(config: Config, saved: Description, folder: epath.Path) -> Description:
     """The run as it goes on under `config`, which may differ only where that leaves its weights meaningful."""
+    config = config.override(earlier_values(config, saved.config))
     if config.train.init_from:
         config = with_adopted(config, saved.adopted)
     config = config.sized(saved.tokenizer.size)
