@@ -15,7 +15,7 @@ import transformer_jax
 from tests.helpers import LANGUAGE_MODEL, TRANSLATOR, finish, start, write_lines
 from transformer_jax.cli import common
 from transformer_jax.cli.flags import Flags
-from transformer_jax.cli.main import COMMANDS
+from transformer_jax.cli.main import COMMANDS, _restart_if_needed
 from transformer_jax.config import UserError, preset
 from transformer_jax.config.fields import choices
 from transformer_jax.config.tree import FIELDS
@@ -136,6 +136,19 @@ def test_a_typed_line_is_answered_at_once_in_any_locale_with_no_noise(tmp_path):
     answered = select.select([process.stdout], [], [], 120)[0]
     os.write(keyboard, b"\x04")
     assert finish(process) == (f"{KATZE}\n", "") and answered
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The setting is glibc's.")
+def test_the_program_restarts_once_with_huge_pages_and_respects_other_settings(monkeypatch):
+    restarts = []
+    monkeypatch.setattr(os, "execv", lambda _, command: restarts.append((command, os.environ["GLIBC_TUNABLES"])))
+    monkeypatch.setenv("GLIBC_TUNABLES", "")
+    _restart_if_needed()
+    assert not restarts
+    monkeypatch.delenv("GLIBC_TUNABLES")
+    _restart_if_needed()
+    _restart_if_needed()
+    assert restarts == [([sys.executable, *sys.orig_argv[1:]], "glibc.malloc.hugetlb=1")]
 
 
 def test_generate_prints_json(cli, language_model):

@@ -50,7 +50,9 @@ def test_a_hundred_lengths_and_any_masks_take_a_handful_of_compilations(translat
     assert masked(sentences) != plain and pool.proceed._cache_size() <= after + 2
 
 
-def test_ctrl_c_stops_every_device_long_before_the_last_sentence(translator, monkeypatch):
+def test_ctrl_c_stops_every_device_long_before_the_last_sentence(translator, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     workers, proceed = [], pool.proceed
 
     def interrupted(*arguments):
