@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -53,7 +54,8 @@ class Scheduler:
         self._packed_length = min(_PACKED_LENGTH, bucket(sum(len(source) for source, _ in sentences), _LEAST_WIDTH))
         self._places: collections.deque[tuple[int, int]] = collections.deque()  # Of the waiting that are encoded.
         self._seated: dict[int, _Sentence] = {}
-        self._shape, self._pool = pool.Shape(0, beams, 0), None
+        self._shape = pool.Shape(0, beams, 0)
+        self._pool: Any = None  # Until the first `_fit`.
         self._device = jax.tree.leaves(weights)[0].device
 
     def run(self, abandoned: threading.Event) -> list[Found]:
