@@ -1,5 +1,6 @@
 """Finds the command, runs it, and turns the way it ended into an exit status."""
 
+import gc
 import importlib
 import io
 import logging
@@ -123,6 +124,7 @@ def _restart_if_needed() -> None:
 def run() -> NoReturn:
     """The program's entry point. Text and paths are UTF-8 whatever the locale."""
     _restart_if_needed()
+    gc.set_threshold(50_000)  # Imports and tracing make millions of objects, and little garbage.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -134,4 +136,5 @@ def run() -> NoReturn:
     if status == 1 and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stderr.flush()
         os._exit(status)  # An orderly exit would wait for hosts that may be dead, or stuck in a collective.
+    gc.freeze()  # Spares the exit a last search through all of them.
     sys.exit(status)
