@@ -11,7 +11,7 @@ from tests import reference
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import Config, DataConfig, DecodeConfig
 from transformer_jax.data.tokenizers import SentencePiece
-from transformer_jax.decoding import pool
+from transformer_jax.decoding import pool, scheduling
 from transformer_jax.decoding.beam import top_candidates
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
@@ -80,15 +80,27 @@ def plain_beam_search(scores_after, beams, limit):
     return sorted(((score + scores_after(words)[END], words) for score, words in alive), reverse=True)
 
 
-def test_beams_that_share_and_reuse_slots_find_what_separate_beams_find(shapes):
-    parameters = random_parameters(ENDLESS, 0)
-    parameters["bias"] = np.float32([0, -30, 0, 0, 0])
+@pytest.fixture(scope="module")
+def endless():
+    """A model that ends a translation only at its limit."""
+    parameters = random_parameters(ENDLESS, 0) | {"bias": np.float32([0, -30, 0, 0, 0])}
     tokenizer = SentencePiece({}, START, END, (START,))
-    endless = Runtime(Bundle(Config(ENDLESS, DataConfig(max_length=8)), tokenizer, parameters))
+    return Runtime(Bundle(Config(ENDLESS, DataConfig(max_length=8)), tokenizer, parameters))
+
+
+def test_a_pool_that_widens_takes_in_fewer_sentences(endless, shapes, monkeypatch):
+    monkeypatch.setattr(scheduling, "_FULL_ROWS_WIDTH", 32)
+    sources = random_sources([9, 8, 7, 6, 5, 4, 3])
+    found = Translator(endless, DecodeConfig(beam_size=1, extra_length=44), batch_size=4).search(sources)
+    assert [len(best[0][0]) for best in found] == [len(source) + 44 for source in sources]
+    assert shapes[:3] == [(4, 1, 32), (4, 1, 64), (2, 1, 64)]
+
+
+def test_beams_that_share_and_reuse_slots_find_what_separate_beams_find(endless, shapes):
     sources, options = random_sources([40, 1, 2, 30, 3, 4]), DecodeConfig(3, length_penalty=0, extra_length=8)
     found = Translator(endless, options, batch_size=4, n_best=3).search(sources)
 
-    whole = jax.jit(functools.partial(Transformer(ENDLESS).apply, to_variables(parameters, ENDLESS)))
+    whole = jax.jit(functools.partial(Transformer(ENDLESS).apply, to_variables(endless.bundle.parameters, ENDLESS)))
     for source, ours in zip(sources, found, strict=True):
 
         @functools.cache

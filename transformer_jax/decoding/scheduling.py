@@ -60,9 +60,9 @@ class Scheduler:
 
     def run(self, abandoned: threading.Event) -> list[Found]:
         while (self._waiting or self._seated) and not abandoned.is_set():
-            self._fit()
-            while self._waiting and len(self._seated) < self._shape.rows:
-                self._admit()
+            seats = self._fit()
+            while self._waiting and len(self._seated) < seats:
+                self._admit(seats - len(self._seated))
             self._pool = pool.proceed(self._runtime.model, self._weights, self._pool, self._rules, self._leave())
             self._collect(self._pool.beams)
         return self._found
@@ -72,7 +72,8 @@ class Scheduler:
         many = max(1, self._most_rows * _FULL_ROWS_WIDTH // max(_FULL_ROWS_WIDTH, width))
         return (1, 1) if len(self._found) == 1 else (-(-many // 4), many)
 
-    def _fit(self) -> None:
+    def _fit(self) -> int:
+        """Reshapes the pool, and says how many rows to fill. One that has just widened may have more for a while."""
         width = max([sentence.width for sentence in self._seated.values()], default=0)
         width = max(width, self._waiting[0].width) if self._waiting else width
         few, many = self._sizes(width)
@@ -83,6 +84,7 @@ class Scheduler:
             config = self._runtime.model.config
             self._pool = pool.resize(config, shape, self._pool, jax.device_put(kept, self._device))
             self._shape, self._seated = shape, dict(enumerate(self._seated.values()))
+        return rows
 
     def _encode(self) -> None:
         length = max(self._packed_length, self._waiting[0].width)
@@ -100,10 +102,10 @@ class Scheduler:
             start += size
         self._encoded = pool.encode(self._runtime.model, self._weights, packed)
 
-    def _admit(self) -> None:
+    def _admit(self, most: int) -> None:
         if not self._places:
             self._encode()
-        vacant = [row for row in range(self._shape.rows) if row not in self._seated][: len(self._places)]
+        vacant = [row for row in range(self._shape.rows) if row not in self._seated][: min(most, len(self._places))]
         arrivals = np.zeros((self._shape.rows, 5), np.int32)
         for index, row in enumerate(vacant):
             sentence = self._seated[row] = self._waiting.popleft()
@@ -115,7 +117,8 @@ class Scheduler:
         """How many rows may still be open when the device next reports back."""
         if self._waiting:
             # A vacant row costs a CPU as much as any other. To an accelerator it costs less than a wait for the host.
-            return len(self._seated) - max(1, self._shape.rows // (16 if self._device.platform == "cpu" else 2))
+            seated = len(self._seated)
+            return seated - max(1, seated // (16 if self._device.platform == "cpu" else 2))
         few, _ = self._sizes(self._shape.width)
         return few if len(self._seated) > few else 0
 
