@@ -8,6 +8,7 @@ import signal
 import jax
 import numpy as np
 import pytest
+import tensorstore
 
 import transformer_jax
 from tests import helpers
@@ -108,9 +109,14 @@ def largest(folder):
 
 
 def flip_a_bit(checkpoint):
-    content = bytearray((path := largest(checkpoint / "parameters")).read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+    """In the middle of the largest array. The files also hold dead bytes, in places that vary from save to save."""
+    folder = checkpoint / "parameters"
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{folder}"}).result()
+    array = max((store[key] for key in store.list().result()), key=len)
+    for path in folder.glob("**/d/*"):
+        if (start := (content := bytearray(path.read_bytes())).find(array)) >= 0:
+            content[start + len(array) // 2] ^= 1
+            path.write_bytes(content)
 
 
 def truncate(checkpoint):
