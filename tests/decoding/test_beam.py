@@ -11,8 +11,7 @@ from tests import reference
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import Config, DataConfig, DecodeConfig
 from transformer_jax.data.tokenizers import SentencePiece
-from transformer_jax.decoding import pool, scheduling
-from transformer_jax.decoding.beam import top_candidates
+from transformer_jax.decoding import beam, pool, scheduling
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
 from transformer_jax.model import Sequences, Transformer, to_variables
@@ -98,7 +97,7 @@ def test_a_pool_that_widens_takes_in_fewer_sentences(endless, shapes, monkeypatc
 
 def test_beams_that_share_and_reuse_slots_find_what_separate_beams_find(endless, shapes):
     sources, options = random_sources([40, 1, 2, 30, 3, 4]), DecodeConfig(3, length_penalty=0, extra_length=8)
-    found = Translator(endless, options, batch_size=4, n_best=3).search(sources)
+    found = Translator(endless, options, batch_size=2, n_best=3).search(sources)
 
     whole = jax.jit(functools.partial(Transformer(ENDLESS).apply, to_variables(endless.bundle.parameters, ENDLESS)))
     for source, ours in zip(sources, found, strict=True):
@@ -112,14 +111,25 @@ def test_beams_that_share_and_reuse_slots_find_what_separate_beams_find(endless,
         assert [tuple(ids) for ids, _ in ours] == list(texts)
         np.testing.assert_allclose([score for _, score in ours], scores, atol=1e-4)
     assert max(shape.slots for shape in shapes) < 3 * 49  # What the longest would need without reuse.
-    assert len({shape.rows for shape in shapes}) > 1
+    assert len({shape.width for shape in shapes}) > 1
+
+
+def test_a_row_that_is_done_stays_within_the_table_of_positions():
+    """One past the table, it would fill its cache with NaN for the next sentence."""
+    state = beam.begin(jnp.array([3, 3]), beams=1, slots=8, start_id=START)
+    state = state._replace(steps=jnp.array([4, 0]), done=jnp.array([True, False]))
+
+    def step(furthest, tokens, positions, places, visible):
+        return jnp.zeros((2, 1, 5)).at[..., END].set(-30), jnp.maximum(furthest, positions.max())
+
+    assert beam.search(step, state, 0, beam.Rules(END, np.array([START]), 0.0, 1))[1] == 3
 
 
 @pytest.mark.parametrize("vocab", [3, 1000, 1009])
 def test_the_top_candidates_are_those_of_a_full_sort(vocab):
     rng = np.random.default_rng(0)
     logits, offsets = np.float32(rng.normal(size=(2, 4, vocab))), np.float32(rng.normal(size=(2, 4)))
-    _, beams, tokens = jax.jit(top_candidates, static_argnums=2)(jnp.array(logits), offsets, 8)
+    _, beams, tokens = jax.jit(beam.top_candidates, static_argnums=2)(np.moveaxis(logits, 2, 0), offsets, 8)
     np.testing.assert_array_equal(
         beams * vocab + tokens, np.argsort(-(logits + offsets[..., None]).reshape(2, -1))[:, :8]
     )

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_jax import ops
+from transformer_jax.ops.products import inner_products
 
 
 @given(st.integers(0, 500), st.integers(0, 100))
@@ -16,6 +17,19 @@ def test_the_encoding_at_pos_plus_k_is_a_fixed_linear_map_of_that_at_pos(pos, k)
         shift[2 * i : 2 * i + 2, 2 * i : 2 * i + 2] = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
     here, there = np.asarray(ops.sinusoids(jnp.array([pos, pos + k]), 16))
     np.testing.assert_allclose(shift @ here, there, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "swapped"), [(4, True), (40, False)])
+def test_inner_products_swap_their_sides_only_for_few_rows_on_a_cpu(rows, swapped):
+    left, right = (np.float32(np.random.default_rng(n).normal(size=(2, n, 3))) for n in (rows, 64))
+    products, backward = jax.vjp(inner_products, left, right)
+    np.testing.assert_allclose(products, left @ right.mT, atol=1e-5)
+    np.testing.assert_allclose(backward(products)[0], left @ right.mT @ right, atol=1e-3)
+    traced = jax.jit(inner_products).trace(left, right)
+    barriers = {
+        name: "barrier" in traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda", "tpu")
+    }
+    assert barriers == {"cpu": swapped, "cuda": False, "tpu": False}
 
 
 def test_attention_and_its_gradient_equal_jaxs_own():

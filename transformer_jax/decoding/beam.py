@@ -57,31 +57,33 @@ def _take(x: Array, beams: Int[Array, "batch k"]) -> Array:
 
 
 def top_candidates(
-    logits: Float[Array, "batch beams vocab"], offsets: Float[Array, "batch beams"], k: int
+    logits: Float[Array, "vocab batch beams"], offsets: Float[Array, "batch beams"], k: int
 ) -> tuple[Float[Array, "batch k"], Int[Array, "batch k"], Int[Array, "batch k"]]:
     """The k largest of logits + offsets, with their beams and tokens.
 
-    They lie in the k blocks with the largest maxima, so only those are sorted.
+    They lie in the k blocks of tokens with the largest maxima, so only those are sorted.
     """
-    batch, beams, vocab = logits.shape
+    vocab, batch, beams = logits.shape
     width = next((size for size in range(128, 31, -1) if vocab % size == 0), 128)
-    padded = jnp.pad(logits, [(0, 0), (0, 0), (0, -vocab % width)], constant_values=-jnp.inf)
-    per_beam = padded.shape[-1] // width
-    blocks, offsets = padded.reshape(batch, -1, width), jnp.repeat(offsets, per_beam, axis=1)
-    _, chosen = jax.lax.top_k(blocks.max(-1) + offsets, min(k, beams * per_beam))
-    scores, places = jax.lax.top_k((_take(blocks, chosen) + _take(offsets, chosen)[..., None]).reshape(batch, -1), k)
-    block = _take(chosen, places // width)
-    return scores, block // per_beam, jnp.minimum(block % per_beam * width + places % width, vocab - 1)
+    padded = jnp.pad(logits, [(0, -vocab % width), (0, 0), (0, 0)], constant_values=-jnp.inf)
+    blocks = padded.reshape(-1, width, batch, beams)
+    maxima = (blocks.max(1) + offsets).transpose(1, 2, 0).reshape(batch, -1)
+    parents, chosen = jnp.divmod(jax.lax.top_k(maxima, min(k, maxima.shape[1]))[1], len(blocks))
+    candidates = blocks[chosen, :, jnp.arange(batch)[:, None], parents] + _take(offsets, parents)[..., None]
+    scores, places = jax.lax.top_k(candidates.reshape(batch, -1), k)
+    block, within = jnp.divmod(places, width)
+    return scores, _take(parents, block), jnp.minimum(_take(chosen, block) * width + within, vocab - 1)
 
 
 def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rules) -> Beams:
     """Extends every beam by a token. A hypothesis finishes when the end token is among the best `beams` candidates."""
-    beams, length = logits.shape[1], state.steps + 1
+    (batch, beams, vocab), length = logits.shape, state.steps + 1
+    by_token = logits.reshape(-1, vocab).T.reshape(vocab, batch, beams)  # As `inner_products` leaves them on a CPU.
     newest = jnp.arange(state.tokens.shape[2]) == length[:, None, None]
-    offsets = state.log_probabilities - jax.nn.logsumexp(logits, axis=-1)
-    ending_now = logits[..., rules.end_id] + offsets
+    offsets = state.log_probabilities - jax.nn.logsumexp(by_token, axis=0)
+    ending_now = by_token[rules.end_id] + offsets
     # Each beam can end in only one way, so among twice as many candidates enough go on.
-    scores, parents, tokens = top_candidates(logits.at[..., rules.banned_ids].set(-jnp.inf), offsets, 2 * beams)
+    scores, parents, tokens = top_candidates(by_token.at[rules.banned_ids].set(-jnp.inf), offsets, 2 * beams)
     ends, at_limit = tokens == rules.end_id, (length > state.limits)[:, None]
 
     ended = jnp.where(at_limit, ending_now, jnp.where(ends, scores, -jnp.inf)[:, :beams])
@@ -119,7 +121,7 @@ def search(step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: Ar
         state, cache = carry
         _, places = jax.lax.top_k((~state.visible.any(1)).astype(jnp.float32), beams)  # The first free ones.
         visible = state.visible | (places[..., None] == jnp.arange(slots))
-        positions = jnp.broadcast_to(state.steps[:, None], places.shape)
+        positions = jnp.broadcast_to(jnp.where(state.done, 0, state.steps)[:, None], places.shape)
         tokens = jnp.take_along_axis(state.tokens, positions[..., None], axis=2)[..., 0]
         logits, cache = step(cache, tokens, positions, places, visible)
         return advance(state._replace(visible=visible), logits, rules), cache

@@ -63,9 +63,8 @@ def resize(config: ModelConfig, shape: Shape, pool: Pool | None, rows: Int[Array
     return pool._replace(beams=pool.beams._replace(done=pool.beams.done | (rows < 0)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def admit(
-    config: ModelConfig,
     shape: Shape,
     pool: Pool,
     encoded: list[KeyValue],
@@ -75,23 +74,19 @@ def admit(
 ) -> Pool:
     """Begins `count` searches. An arrival is its row in the pool, limit, and row, start and length in `encoded`."""
 
-    def one(index: Array, pool: Pool) -> Pool:
+    def one(index: Array, old: tuple[beam.Beams, Memory]) -> tuple[beam.Beams, Memory]:
         row, limit, source_row, start, length = arrivals[index]
         places = jnp.arange(shape.width)
-        fresh = _vacant(config, shape._replace(rows=1))
-        fresh = Pool(
-            beam.begin(limit[None], shape.beams, shape.slots, start_id),
-            fresh.cache,
-            fresh.memory._replace(
-                segments=(places < length)[None].astype(jnp.int32),
-                layers=jax.tree.map(lambda x: x[source_row, None].take(start + places, axis=2, mode="clip"), encoded),
-            ),
+        memory = Memory(
+            pool.memory.hidden[:1],
+            (places < length)[None].astype(jnp.int32),
+            jax.tree.map(lambda x: x[source_row, None].take(start + places, axis=2, mode="clip"), encoded),
         )
-        return jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, row, 0) if old.ndim else old, pool, fresh
-        )
+        new = beam.begin(limit[None], shape.beams, shape.slots, start_id), memory
+        return jax.tree.map(lambda rows, one: jax.lax.dynamic_update_slice_in_dim(rows, one, row, 0), old, new)
 
-    return jax.lax.fori_loop(0, count, one, pool)
+    beams, memory = jax.lax.fori_loop(0, count, one, (pool.beams, pool.memory))
+    return Pool(beams, pool.cache, memory)  # What is left in the cache, no new beam sees.
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

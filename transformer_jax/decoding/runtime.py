@@ -12,7 +12,7 @@ import numpy as np
 
 from transformer_jax.decoding.gates import gates_without
 from transformer_jax.errors import UserError
-from transformer_jax.model.parameters import to_variables
+from transformer_jax.model.parameters import roles, to_variables
 from transformer_jax.model.transformer import Ablation, Transformer
 from transformer_jax.parallel.hosts import share_out
 from transformer_jax.storage.description import Bundle, start_id
@@ -23,11 +23,20 @@ R = TypeVar("R")
 MAX_BATCH_SIZE = 4096
 
 
+def _transpose_kernels(variables: Any) -> Any:
+    return jax.tree.map(lambda leaf, role: leaf.T if role == "matrix" else leaf, variables, roles(variables))
+
+
 class Weights(NamedTuple):
     """What a compiled function takes of a model. The gates are data, so no mask costs a compilation."""
 
-    variables: Any
+    transposed: Any  # Kernels lie as [out in], which is how `inner_products` reads them.
     ablation: Ablation
+
+    @property
+    def variables(self) -> Any:
+        """As the model takes them. Under jit the transposes cancel."""
+        return _transpose_kernels(self.transposed)
 
 
 def bucket(length: int, least: int = 16) -> int:
@@ -69,7 +78,7 @@ class Runtime:
         device = device or jax.local_devices()[0]
         if device not in self._placed:
             on_host = jax.tree.map(np.asarray, self.bundle.parameters)
-            self._placed[device] = jax.device_put(to_variables(on_host, self.model.config), device)
+            self._placed[device] = jax.device_put(_transpose_kernels(to_variables(on_host, self.model.config)), device)
         return Weights(self._placed[device], jax.device_put(self._ablation, device))
 
     def require_encoder(self, wanted: bool, job: str) -> None:

@@ -45,8 +45,10 @@ class Scheduler:
         weights: Weights,
         sentences: Sequence[tuple[Ids, int]],
     ) -> None:
-        self._runtime, self._rules, self._beams, self._weights = runtime, rules, beams, weights
-        self._most_rows, self._found = most_rows, [Found() for _ in sentences]
+        self._runtime, self._rules, self._weights = runtime, rules, weights
+        # Each size costs a compilation, so there are only three.
+        self._most_rows = next((rows for rows in (1, most_rows // 4) if rows >= len(sentences)), most_rows)
+        self._found = [Found() for _ in sentences]
         self._waiting = collections.deque(
             _Sentence(index, source, limit, bucket(len(source), _LEAST_WIDTH))
             for index, (source, limit) in enumerate(sentences)
@@ -67,18 +69,12 @@ class Scheduler:
             self._collect(self._pool.beams)
         return self._found
 
-    def _sizes(self, width: int) -> tuple[int, int]:
-        """The rows of a small pool and of a large one."""
-        many = max(1, self._most_rows * _FULL_ROWS_WIDTH // max(_FULL_ROWS_WIDTH, width))
-        return (1, 1) if len(self._found) == 1 else (-(-many // 4), many)
-
     def _fit(self) -> int:
         """Reshapes the pool, and says how many rows to fill. One that has just widened may have more for a while."""
         width = max([sentence.width for sentence in self._seated.values()], default=0)
         width = max(width, self._waiting[0].width) if self._waiting else width
-        few, many = self._sizes(width)
-        rows = few if len(self._seated) + len(self._waiting) <= few else many
-        shape = pool.Shape(rows if len(self._seated) <= rows else self._shape.rows, self._beams, width)
+        rows = max(1, self._most_rows * _FULL_ROWS_WIDTH // max(_FULL_ROWS_WIDTH, width))
+        shape = self._shape._replace(rows=rows if len(self._seated) <= rows else self._shape.rows, width=width)
         if shape != self._shape:
             kept = np.array([*self._seated] + [-1] * (shape.rows - len(self._seated)), np.int32)
             config = self._runtime.model.config
@@ -110,17 +106,13 @@ class Scheduler:
         for index, row in enumerate(vacant):
             sentence = self._seated[row] = self._waiting.popleft()
             arrivals[index] = row, sentence.limit, *self._places.popleft(), len(sentence.source)
-        config, start_id = self._runtime.model.config, self._runtime.start_id
-        self._pool = pool.admit(config, self._shape, self._pool, self._encoded, arrivals, len(vacant), start_id)
+        self._pool = pool.admit(self._shape, self._pool, self._encoded, arrivals, len(vacant), self._runtime.start_id)
 
     def _leave(self) -> int:
         """How many rows may still be open when the device next reports back."""
-        if self._waiting:
-            # A vacant row costs a CPU as much as any other. To an accelerator it costs less than a wait for the host.
-            seated = len(self._seated)
-            return seated - max(1, seated // (16 if self._device.platform == "cpu" else 2))
-        few, _ = self._sizes(self._shape.width)
-        return few if len(self._seated) > few else 0
+        # A vacant row costs a CPU as much as any other. To an accelerator it costs less than a wait for the host.
+        seated = len(self._seated)
+        return seated - max(1, seated // (16 if self._device.platform == "cpu" else 2)) if self._waiting else 0
 
     def _collect(self, state: beam.Beams) -> None:
         """Takes the results of the rows that are done, and notes what room the others need."""
@@ -134,5 +126,5 @@ class Scheduler:
                 self._found[self._seated.pop(row).index] = [
                     (ids[1 : ids.index(self._rules.end_id, 1)], score) for ids, score in best if np.isfinite(score)
                 ]
-            while self._shape._replace(width=sentence.width).slots < reach[row] + self._beams:
+            while self._shape._replace(width=sentence.width).slots < reach[row] + self._shape.beams:
                 sentence.width *= 2

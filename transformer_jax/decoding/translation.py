@@ -36,7 +36,9 @@ class Translator:
         if not 0 <= batch_size <= MAX_BATCH_SIZE:
             raise UserError(f"batch_size cannot be {batch_size}.", f"Give a number up to {MAX_BATCH_SIZE}.")
         self.runtime, self.options, self.n_best = runtime, options, n_best
-        self.batch_size = batch_size or max(1, min(64, 128 // options.beam_size))
+        # A CPU is at full speed with 64 beams, and the fewer sentences share a pool, the more alike their lengths.
+        beams_at_once = 64 if jax.default_backend() == "cpu" else 128
+        self.batch_size = batch_size or max(1, min(64, beams_at_once // options.beam_size))
         tokenizer = runtime.tokenizer
         banned = np.array(tokenizer.banned_ids, np.int32)
         self.rules = beam.Rules(tokenizer.end_id, banned, options.length_penalty, n_best)

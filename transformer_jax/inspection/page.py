@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 
 from transformer_jax.config.fields import require
-from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.decoding.runtime import Runtime, Weights
 from transformer_jax.inspection import geometry
 from transformer_jax.inspection.geometry import Arrays
 from transformer_jax.inspection.words import characters, readable
@@ -46,16 +46,16 @@ def _attention(trace: Arrays, name: str) -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _top_logits(model: Transformer, variables: Any, stream: jax.Array) -> tuple[jax.Array, ...]:
+def _top_logits(model: Transformer, weights: Weights, stream: jax.Array) -> tuple[jax.Array, ...]:
     """The best logits less the very best, and the exact normaliser of those at each temperature."""
-    logits = model.bind(variables).early_logits(stream.astype(model.config.dtype))
+    logits = model.bind(weights.variables).early_logits(stream.astype(model.config.dtype))
     logits -= logits.max(-1, keepdims=True)
     normalisers = jax.lax.map(lambda temperature: jax.nn.logsumexp(logits / temperature, -1), np.array(TEMPERATURES))
     return *jax.lax.top_k(logits, min(_TOP, logits.shape[-1])), normalisers.T
 
 
 def _softmax(runtime: Runtime, trace: Arrays) -> dict[str, Any]:
-    layers = [_top_logits(runtime.model, runtime.weights().variables, x) for x in geometry.streams(trace, "decoder")]
+    layers = [_top_logits(runtime.model, runtime.weights(), x) for x in geometry.streams(trace, "decoder")]
     logits, ids, normalisers = map(np.stack, zip(*layers, strict=True))
     unique, indices = np.unique(ids, return_inverse=True)
     return {

@@ -9,6 +9,7 @@ from transformer_jax.model.initializers import matrix_initializer
 from transformer_jax.ops.activations import ACTIVATIONS
 from transformer_jax.ops.dropout import RowKeys, dropout
 from transformer_jax.ops.norms import NORMS
+from transformer_jax.ops.products import inner_products
 
 
 class Projection(nn.Module):
@@ -20,7 +21,7 @@ class Projection(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*shape d"]) -> Float[Array, "*shape features"]:
         kernel = self.param("kernel", matrix_initializer(self.config, str(self.name)), (x.shape[-1], self.features))
-        y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
+        y = inner_products(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype).T, x.dtype)
         if self.config.biases:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-_FEW_QUERIES = 8
+from transformer_jax.ops.products import inner_products
 
 
 def split_heads(x: Float[Array, "batch length heads*d"], heads: int) -> Float[Array, "batch heads length d"]:
@@ -24,23 +24,11 @@ def _regroup(x: Array, heads: int) -> Array:
     return x.reshape(x.shape[0], heads, -1, x.shape[-1])
 
 
-def _products(left: Array, right: Array) -> Array:
-    return jnp.einsum("bhid,bhjd->bhij", left, right, preferred_element_type=jnp.float32)
-
-
-def _products_by_key(query: Array, key: Array) -> Array:
-    """(K Qᵀ)ᵀ. The CPU copies a product's right side, which in decoding should be the few queries, not the cache."""
-    return jax.lax.optimization_barrier(_products(key, query)).swapaxes(2, 3)
-
-
 def attention_scores(
     query: Float[Array, "batch heads q d_k"], key: Float[Array, "batch kv_heads k d_k"], scale: float
 ) -> Float[Array, "batch heads q k"]:
     """Q Kᵀ · scale, in float32."""
-    grouped = _regroup(query * scale, key.shape[1])
-    if grouped.shape[2] > _FEW_QUERIES:
-        return _regroup(_products(grouped, key), query.shape[1])
-    return _regroup(jax.lax.platform_dependent(grouped, key, cpu=_products_by_key, default=_products), query.shape[1])
+    return _regroup(inner_products(_regroup(query * scale, key.shape[1]), key), query.shape[1])
 
 
 @jax.custom_jvp

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.ops.products import inner_products
+
 # The output layer: a matrix [vocab d_model], and a bias [vocab] or None.
 Output = tuple[Array, Array | None]
 
 
 def output_logits(hidden: Float[Array, "*shape d_model"], output: Output) -> Float[Array, "*shape vocab"]:
     matrix, bias = output
-    logits = jnp.einsum("...d,vd->...v", hidden, matrix.astype(hidden.dtype), preferred_element_type=jnp.float32)
+    logits = inner_products(hidden.reshape(-1, hidden.shape[-1]), matrix.astype(hidden.dtype))
+    logits = logits.reshape(*hidden.shape[:-1], len(matrix))
     return logits if bias is None else logits + bias
 
 

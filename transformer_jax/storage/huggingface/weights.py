@@ -41,7 +41,10 @@ def from_tensors(tensors: Tensors, family: Family, config: ModelConfig) -> Param
     like = parameter_shapes(config)
     shapes, leaves = flatten(like), {}
     for link, names in _names(family, config):
-        leaves[link.ours] = leaf = np.empty(shapes[link.ours].shape, np.float32)
+        leaf = np.empty(shapes[link.ours].shape, np.float32)
+        if link.transposed:  # It keeps their order in memory, which is quick to copy and is what decoding wants.
+            leaf = leaf.reshape(leaf.mT.shape).mT
+        leaves[link.ours] = leaf
         for name, layer in zip(names, leaf if "{n}" in link.theirs else [leaf], strict=True):
             tensor = find(tensors, family, name)
             tensor = tensor.T if link.transposed else tensor.ravel() if layer.ndim == 1 else tensor

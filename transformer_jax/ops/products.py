@@ -1,0 +1,35 @@
+"""The product of two sets of vectors, one of them large and the other maybe small, as in a step of decoding.
+
+A CPU copies the right side of a matrix product before it starts. For a few vectors against a weight matrix or a cache,
+that copy takes longer than the arithmetic, so there the sides are swapped.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def _products(left: Array, right: Array, dtype: Any) -> Array:
+    return jnp.einsum("...id,...jd->...ij", left, right, preferred_element_type=dtype)
+
+
+@jax.jit(static_argnums=2)
+def _few_products(few: Array, many: Array, dtype: Any) -> Array:
+    def swapped() -> Array:
+        return jax.lax.optimization_barrier(_products(many, few, dtype)).mT  # Or the compiler would swap them back.
+
+    return jax.lax.platform_dependent(cpu=swapped, default=lambda: _products(few, many, dtype))
+
+
+def inner_products(
+    left: Float[Array, "*batch i d"], right: Float[Array, "*batch j d"], dtype: Any = jnp.float32
+) -> Float[Array, "*batch i j"]:
+    """left · rightᵀ.
+
+    >>> inner_products(jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 0.0], [1.0, 1.0]])).tolist()
+    [[1.0, 3.0]]
+    """
+    is_few = left.shape[-2] <= min(64, right.shape[-2] // 8)
+    return (_few_products if is_few else _products)(left, right, dtype)
