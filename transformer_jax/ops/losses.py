@@ -78,10 +78,12 @@ def _loss_and_gradients(
     def one_chunk(total: Output, chunk: tuple[Array, ...]) -> tuple[Output, Any]:
         x, label, weight = chunk
         logits = output_logits(x, (matrix, bias))
-        normaliser = jax.nn.logsumexp(logits, axis=-1)
-        loss = normaliser - (1 - smoothing) * _pick(logits, label) - smoothing * logits.mean(-1)
+        top = logits.max(-1, keepdims=True)
+        odds = jnp.exp(logits - top)  # Once, for the normaliser and the softmax alike.
+        all_odds = odds.sum(-1, keepdims=True)
+        loss = (top + jnp.log(all_odds))[:, 0] - (1 - smoothing) * _pick(logits, label) - smoothing * logits.mean(-1)
         wanted = jnp.where(label[:, None] == jnp.arange(vocab), 1 - smoothing, 0) + smoothing / vocab
-        error = ((jnp.exp(logits - normaliser[:, None]) - wanted) * weight[:, None]).astype(x.dtype)
+        error = ((odds * (1 / all_odds) - wanted) * weight[:, None]).astype(x.dtype)
         d_matrix = jnp.einsum("tv,td->vd", error, x, preferred_element_type=jnp.float32)
         d_bias = None if bias is None else error.sum(0, dtype=jnp.float32)
         return jax.tree.map(jnp.add, total, (d_matrix, d_bias)), (jnp.sum(loss * weight), error @ matrix)
