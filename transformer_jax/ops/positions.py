@@ -18,7 +18,9 @@ def _angles(positions: Int[Array, "*shape"], width: int, base: float) -> Float[A
 
 
 def _join_pairs(first: Array, second: Array, layout: str) -> Array:
-    return jnp.stack([first, second], axis=-1 if layout == "interleaved" else -2).reshape(*first.shape[:-1], -1)
+    if layout == "split":
+        return jnp.concatenate([first, second], axis=-1)
+    return jnp.stack([first, second], axis=-1).reshape(*first.shape[:-1], -1)
 
 
 def sinusoids(
@@ -40,10 +42,13 @@ def rotate(
     layout: str = "interleaved",
 ) -> Float[Array, "batch heads length d"]:
     """Turns each pair of features by an angle that grows with position (Su et al. 2021, eq. 15)."""
-    angles = _angles(positions[:, None], x.shape[-1], base)
+    angles = _angles(positions, x.shape[-1], base)[:, None]
     sin, cos = jnp.sin(angles), jnp.cos(angles)
-    first, second = (x[..., 0::2], x[..., 1::2]) if layout == "interleaved" else jnp.split(x, 2, axis=-1)
-    return _join_pairs(first * cos - second * sin, first * sin + second * cos, layout).astype(x.dtype)
+    # Joined before they meet x, these are computed once. Otherwise XLA computes them again for each head and layer.
+    own, other = _join_pairs(cos, cos, layout), _join_pairs(-sin, sin, layout)
+    pairs = x.reshape(*x.shape[:-1], -1, 2 if layout == "interleaved" else x.shape[-1])
+    partners = jnp.roll(pairs, pairs.shape[-1] // 2, axis=-1).reshape(x.shape)
+    return (x * own + partners * other).astype(x.dtype)
 
 
 def alibi_slopes(heads: int) -> Float[Array, " heads"]:
