@@ -47,7 +47,7 @@ def test_the_decode_steps_lower(platform, translator, language_model):
     assert "dot_general" in lowered(pool.encode, platform, model, weights, rows)
     vacant = pool.resize.eval_shape(model.config, shape, None, np.array([-1]))
     arriving = pool.encode.eval_shape(model, weights, rows), np.zeros((1, 5), np.int32), 1, 2
-    assert "dynamic_update_slice" in lowered(pool.admit, platform, model.config, shape, vacant, *arriving)
+    assert "dynamic_update_slice" in lowered(pool.admit, platform, shape, vacant, *arriving)
     rules = translation.Translator(runtime, runtime.config.decode).rules
     text = lowered(pool.proceed, platform, model, weights, vacant, rules, 0)
     assert "stablehlo.while" in text and "optimization_barrier" not in text  # That is the CPU's own.
