@@ -30,7 +30,7 @@ _DEMO: Preset = {
     },
 }
 
-# docs/performance.md has the commands, run times and scores of this preset and the next.
+# docs/performance.md has the commands, run times and scores of this preset and the next two.
 _MULTI30K: Preset = {
     "model": {
         "encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "num_heads": 4,
@@ -38,11 +38,17 @@ _MULTI30K: Preset = {
     },
     "data": {"corpus": "multi30k", "vocab_size": 6000, "max_length": 64},
     "train": {
-        "steps": 2200, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.1,
-        "schedule": "linear", "warmup_steps": 150, "log_every": 25, "eval_every": 550, "checkpoint_every": 275,
+        "steps": 2400, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.016, "muon_rate_ratio": 2.0,
+        "weight_decay": 0.15, "schedule": "linear", "warmup_steps": 150,
+        "log_every": 25, "eval_every": 600, "checkpoint_every": 300,
     },
     "decode": {"beam_size": 5, "length_penalty": 1.5},
 }
+
+# The same recipe, with the positions that score best on the dev set.
+_MULTI30K_ROTARY = _changed(
+    _MULTI30K, model={"positions": "rotary", "sinusoid_layout": "split", "embedding_scale": False}
+)
 
 _SHAKESPEARE: Preset = {
     "model": {
@@ -92,6 +98,7 @@ def _gpt3(layers: int, d_model: int, heads: int, batch_rows: int, rate: float) -
 PRESETS: dict[str, Preset] = {
     "demo": _DEMO,
     "multi30k": _MULTI30K,
+    "multi30k-rotary": _MULTI30K_ROTARY,
     "base": _BASE,
     "big": _BIG,
     "shakespeare": _SHAKESPEARE,
@@ -108,9 +115,18 @@ PRESETS: dict[str, Preset] = {
 }
 
 # Values that presets have in earlier releases. Whoever tunes a preset adds its released values here.
-_EARLIER: list[tuple[str, dict[str, Any]]] = [
-    ("multi30k", {"model.dropout": 0.15, "train.steps": 1650, "train.weight_decay": 0.05, "decode.length_penalty": 1.0})
-]
+_EARLIER: dict[str, dict[str, list[Any]]] = {
+    "multi30k": {
+        "model.dropout": [0.15],
+        "train.steps": [1650, 2200],
+        "train.learning_rate": [0.005],
+        "train.muon_rate_ratio": [3.0],
+        "train.weight_decay": [0.05, 0.1],
+        "train.eval_every": [550],
+        "train.checkpoint_every": [275],
+        "decode.length_penalty": [1.0],
+    }
+}
 
 
 def preset(name: str) -> Config:
@@ -124,8 +140,8 @@ def earlier_values(config: Config, saved: Config) -> dict[str, Any]:
     """The values that `saved` took from an earlier release of a preset, so that the same command still resumes it."""
     now, before = config.flat(), saved.flat()
     return {
-        field: value
-        for name, values in _EARLIER
-        for field, value in values.items()
-        if field not in config.explicit and before[field] == value and now[field] == preset(name).flat()[field]
+        field: before[field]
+        for name, fields in _EARLIER.items()
+        for field, values in fields.items()
+        if field not in config.explicit and before[field] in values and now[field] == preset(name).flat()[field]
     }
