@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import sentencepiece
@@ -14,16 +14,21 @@ import tokenizers
 
 Ids = list[int]
 
+UNKNOWN_MARK = "⁇"  # Stands in the output for text that the tokenizer has no piece for.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokenizer(abc.ABC):
-    """A tokenizer is the content of its files, and three facts about its ids.
+    """A tokenizer is the content of its files, and a few facts about its ids.
 
     Attributes:
       files: by name, as they are stored beside the weights.
       start_id: what a decoder starts from, unless `model.start_token` says otherwise.
       end_id: what ends a sequence.
       banned_ids: what decoding never emits, such as padding.
+      other_end_ids: what also ends an output, such as the end of a chat model's turn.
+      tidies_spaces: decoding drops the space before punctuation and English clitics, as some pretrained tokenizers do.
+      passed_on: by file name, settings of a pretrained model that only its exports need, such as the chat template.
     """
 
     kind: ClassVar[str]
@@ -33,34 +38,80 @@ class Tokenizer(abc.ABC):
     start_id: int
     end_id: int
     banned_ids: tuple[int, ...] = ()
+    other_end_ids: tuple[int, ...] = ()
+    tidies_spaces: bool = False
+    passed_on: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return self.end_id, *self.other_end_ids
 
     @property
     @abc.abstractmethod
     def size(self) -> int:
         """One more than the largest id."""
 
+    @property
+    @abc.abstractmethod
+    def unknown_id(self) -> int | None:
+        """What a character with no piece becomes, unless it is spelt in bytes."""
+
+    @property
+    @abc.abstractmethod
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that stand for no text, such as padding and T5's sentinels."""
+
     @abc.abstractmethod
     def encode(self, texts: Sequence[str], source: bool = False) -> list[Ids]:
         """Ids with no start or end token. `source` says that the text is for the encoder."""
 
     @abc.abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of these ids."""
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """The text of these ids. The unknown token shows as `UNKNOWN_MARK`."""
 
     @abc.abstractmethod
     def piece(self, token: int) -> bytes:
         """What one id stands for. It may be only a part of a character."""
 
     def spec(self) -> dict[str, Any]:
-        return {"kind": self.kind, "start_id": self.start_id, "end_id": self.end_id, "banned_ids": [*self.banned_ids]}
+        ids = {"start_id": self.start_id, "end_id": self.end_id, "banned_ids": [*self.banned_ids]}
+        rare = {
+            "other_end_ids": [*self.other_end_ids],
+            "tidies_spaces": self.tidies_spaces,
+            "passed_on": self.passed_on,
+        }
+        return {"kind": self.kind} | ids | {name: value for name, value in rare.items() if value}
 
     def fingerprint(self) -> str:
         return hashlib.sha256(b"".join(self.files[name] for name in self.file_names)).hexdigest()
+
+    @functools.cached_property
+    def stand_in_ids(self) -> frozenset[int]:
+        """What a text has in place of a character with no piece: the unknown token, or single bytes."""
+        return frozenset({self.unknown_id} if self.unknown_id is not None else ())
+
+    def lacking(self, text: str, source: bool = False) -> list[str]:
+        """The characters of `text` that have no piece."""
+        for token in self.special_ids.intersection(self.encode([text], source)[0]):
+            text = text.replace(self.piece(token).decode(errors="replace"), "")
+        characters = list(dict.fromkeys(text))
+        encoded = self.encode(characters, source)
+        return [x for x, ids in zip(characters, encoded, strict=True) if not self.stand_in_ids.isdisjoint(ids)]
+
+    def _tidied(self, text: str) -> str:
+        for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're") * self.tidies_spaces:
+            text = text.replace(spaced, spaced.strip())
+        return text
 
 
 def _piece_bytes(piece: str) -> bytes:
     byte = re.fullmatch(r"<0x([0-9A-F]{2})>", piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    text = b"".join(_piece_bytes(UNKNOWN_MARK if piece == "<unk>" else piece) for piece in pieces)
+    return text.decode(errors="replace").strip()
 
 
 class SentencePiece(Tokenizer):
@@ -81,6 +132,28 @@ class SentencePiece(Tokenizer):
     def is_lossless(self) -> bool:
         return self.processor.is_byte(self.processor.piece_to_id("<0x00>"))
 
+    @property
+    def unknown_id(self) -> int | None:
+        return None if self.is_lossless else self.processor.unk_id()
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(filter(self.processor.is_control, range(self.size)))
+
+    @functools.cached_property
+    def stand_in_ids(self) -> frozenset[int]:
+        return frozenset({self.processor.unk_id(), *filter(self.processor.is_byte, range(self.size))})
+
+    @functools.cached_property
+    def _within_text(self) -> Any:
+        """The same model, for what does not begin a text and so gets no space before it."""
+        from sentencepiece import sentencepiece_model_pb2
+
+        proto: Any = sentencepiece_model_pb2
+        model = proto.ModelProto.FromString(self.files["tokenizer.model"])
+        model.normalizer_spec.add_dummy_prefix = False
+        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+
     def encode(self, texts: Sequence[str], source: bool = False) -> list[Ids]:
         encoded = self.processor.encode(list(texts)) if texts else []
         if self.is_lossless:
@@ -88,12 +161,16 @@ class SentencePiece(Tokenizer):
             spelt = [self.processor.piece_to_id(f"<0x{byte:02X}>") for byte in "▁".encode()]
             for index, text in enumerate(texts):
                 if "▁" in text:
-                    parts = self.processor.encode(text.split("▁"))
-                    encoded[index] = [token for part in parts for token in spelt + part][len(spelt) :]
+                    first, *others = text.split("▁")
+                    rest = [token for part in self._within_text.encode(others) for token in spelt + part]
+                    encoded[index] = self.processor.encode(first) + rest
         return encoded
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.processor.decode([int(token) for token in ids if token < self.size])
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        known = [int(token) for token in ids if token < self.size]
+        if keep_special and not self.special_ids.isdisjoint(known):
+            return _joined(map(self.processor.id_to_piece, known))
+        return self.processor.decode(known)
 
     def piece(self, token: int) -> bytes:
         return _piece_bytes(self.processor.id_to_piece(int(token))) if token < self.size else b"<unused>"
@@ -123,6 +200,14 @@ class Marian(Tokenizer):
     def size(self) -> int:
         return max(self._pieces) + 1
 
+    @property
+    def unknown_id(self) -> int | None:
+        return self._ids["<unk>"]
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self._ids[piece] for piece in ("<pad>", "<s>", "</s>") if piece in self._ids)
+
     def encode(self, texts: Sequence[str], source: bool = False) -> list[Ids]:
         processor, unknown = self._processors["source.spm" if source else "target.spm"], self._ids["<unk>"]
 
@@ -132,9 +217,9 @@ class Marian(Tokenizer):
 
         return [[self._ids.get(piece, unknown) for piece in pieces(text)] for text in texts]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        pieces = (self._pieces.get(token, "") for token in ids)
-        return "".join(piece for piece in pieces if piece not in ("<unk>", "<pad>", "</s>")).replace("▁", " ").strip()
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        kept = (token for token in ids if keep_special or token not in self.special_ids)
+        return self._tidied(_joined(self._pieces.get(token, "") for token in kept))
 
     def piece(self, token: int) -> bytes:
         return _piece_bytes(self._pieces.get(token, "<unused>"))
@@ -166,11 +251,27 @@ class HuggingFace(Tokenizer):
     def size(self) -> int:
         return self._tokenizer.get_vocab_size()
 
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        model = json.loads(self.files["tokenizer.json"])["model"]
+        token = self._tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        # A tokenizer of bytes has a piece for everything, though it may name its end token here.
+        return None if self._byte_alphabet or model.get("byte_fallback") else token
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return frozenset(token for token in added if added[token].special and token != self.unknown_id)
+
     def encode(self, texts: Sequence[str], source: bool = False) -> list[Ids]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(list(texts), add_special_tokens=False)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        kept = [int(token) for token in ids if keep_special or token not in self.special_ids]
+        text = self._tokenizer.decode(kept, skip_special_tokens=False)
+        if self.unknown_id in kept:
+            text = text.replace(self._tokenizer.id_to_token(self.unknown_id), UNKNOWN_MARK)
+        return self._tidied(text)
 
     def piece(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(int(token)) or "<unused>"
