@@ -1,23 +1,36 @@
 import contextlib
-import shutil
+import xml.etree.ElementTree as ET
 
 import pytest
 
 from tests.helpers import random_bundle
+from tests.inspection import browsers
 from transformer_jax.api import Model
 from transformer_jax.config.fields import choices
 from transformer_jax.config.tree import FIELDS
 from transformer_jax.decoding.runtime import Runtime
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+pytestmark = pytest.mark.browser
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+    with browsers.chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def tab(request, tmp_path_factory):
+    if request.param == "chromium":
+        yield browsers.ChromiumTab(request.getfixturevalue("browser").new_page())
+    else:
+        with browsers.firefox(tmp_path_factory.mktemp("profile")) as launched:
+            yield launched
+
+
+@pytest.fixture(scope="module")
+def translated(translator):
+    return translator.trace("the cat saw one dog .", "die Katze sah den Hund.")
 
 
 @contextlib.contextmanager
@@ -77,3 +90,68 @@ def test_any_text_stays_text_in_a_narrow_window_under_every_scheme(browser, tmp_
     with opened(browser, model.trace(text).page([text]), tmp_path, width=380) as page:
         assert page.text_content("h1") == text and page.locator("b").count() == 0
         assert "part of 😀" in page.text_content("#tokens") and "NaN" not in page.inner_html("main")
+
+
+def texts(selector):
+    return f"[...document.querySelectorAll('{selector}')].map((element) => element.textContent)"
+
+
+def test_after_back_the_controls_and_the_figures_both_keep_the_choice(tab, tmp_path):
+    trace = Model(Runtime(random_bundle())).trace("the cat sat on the mat", "die Katze saß")
+    (tmp_path / "page.html").write_text(trace.page(), encoding="utf-8")
+    (tmp_path / "other.html").write_text("<p>Elsewhere")
+    choices = {"kind": "1", "layer": "1", "head": "3", "query": "2", "stack": "1", "followed": "0", "temperature": "2"}
+    tab.go((tmp_path / "page.html").as_uri())
+    for name, value in choices.items():
+        control = f"document.getElementById('{name}')"
+        tab.run(f"Object.assign({control}, {{value: {value}}}).dispatchEvent(new Event('input'))")
+    before = tab.run(texts("figure text, output"))
+    tab.go((tmp_path / "other.html").as_uri())
+    tab.back()
+    assert {name: tab.run(f"document.getElementById('{name}').value") for name in choices} == choices
+    assert tab.run(texts("figure text, output")) == before
+    shown = [float(text.rstrip("%")) / 100 for text in tab.run(texts(".weight"))]
+    assert shown == pytest.approx(trace["decoder.self_attention.weights"][1, 3, 2, :3], abs=2e-3)
+
+
+def test_at_390_pixels_a_word_and_its_weight_are_on_the_screen_together(tab, translated, tmp_path):
+    (tmp_path / "page.html").write_text(translated.page(), encoding="utf-8")
+    tab.go_narrow(tmp_path / "page.html", 390)
+    assert tab.run("document.documentElement.scrollWidth") <= tab.run("innerWidth") == 390
+    boxes = tab.run(
+        "[...document.querySelectorAll('#query-detail .word, .weight, #neighbours small')]"
+        ".map((element) => element.getBoundingClientRect()).map(({left, right, height}) => [left, right, height])"
+    )
+    assert len(boxes) >= 2 * len(translated.tokens)
+    assert all(left >= 0 and right <= 390 - 20 and height >= 11 for left, right, height in boxes)
+
+
+def test_a_row_of_cross_attention_is_named_for_what_it_writes_and_a_word_is_chosen(browser, translated, tmp_path):
+    written = [token.strip() or "·" for token in translated.target_tokens[1:]] + ["</s>"]
+    with opened(browser, translated.page(), tmp_path) as page:
+        assert [text.split()[1] for text in page.locator("#query option").all_text_contents()] == written
+        place = int(page.input_value("#query"))
+        assert written[place] == "Katze" == page.locator("#heat text[font-weight]").text_content()
+        assert percentages(page, ".weight") == pytest.approx(
+            translated["decoder.cross_attention.weights"][0, 0, place], abs=2e-3
+        )
+
+
+def test_a_saved_figure_names_its_model_layer_and_head(browser, translated, tmp_path):
+    with opened(browser, translated.page(title="my <run>"), tmp_path) as page:
+        page.select_option("#head", "1")
+        with page.expect_download() as download:
+            page.locator("#heat button", has_text="SVG").click()
+        saved = " ".join(ET.parse(download.value.path()).getroot().itertext())
+        assert "my <run>" in saved and "Cross attention, layer 0, head 1" in saved
+        assert download.value.suggested_filename.startswith("my-run-heat-Cross-attention-layer-0-head-1")
+
+
+@pytest.mark.parametrize("positions", ["sinusoidal", "alibi"])
+def test_the_positions_figure_names_each_token_and_the_neighbours_say_where_they_stop(browser, tmp_path, positions):
+    trace = Model(Runtime(random_bundle(encoder_layers=0, positions=positions))).trace("QWERTYUIOPASDFGHJKLZXC")
+    with opened(browser, trace.page(), tmp_path) as page:
+        named = page.locator("#scheme .word").all_text_contents()
+        assert named == [f"{token}  {place}" for place, token in enumerate(trace.tokens)]
+        assert page.text_content("#neighbours caption") == "The first 16 of the text's 23 different tokens."
+        assert page.locator("#neighbours tbody tr").count() == 16

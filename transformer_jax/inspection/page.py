@@ -25,6 +25,8 @@ _ATTENTIONS = {
     "decoder": "decoder.self_attention",
     "cross": "decoder.cross_attention",
 }
+_ATTENTION_PARTS = {"mask": "uint8", "scores": "float16", "weights": "float16"}
+_ATTENTION_PARTS |= dict.fromkeys(["queries", "keys", "values"], "int8")
 
 
 def _packed(array: Any, dtype: str = "float32") -> dict[str, Any]:
@@ -37,12 +39,11 @@ def _packed(array: Any, dtype: str = "float32") -> dict[str, Any]:
     return {"dtype": dtype, "shape": array.shape, "base64": base64.b64encode(array.astype(dtype).tobytes()).decode()}
 
 
-def _attention(trace: Arrays, name: str) -> dict[str, Any]:
-    return {
-        "mask": _packed(trace[f"{name}.mask"][0], "uint8"),
-        **{part: _packed(trace[f"{name}.{part}"], "float16") for part in ("scores", "weights")},
-        **{part: _packed(trace[f"{name}.{part}"], "int8") for part in ("queries", "keys", "values")},
-    }
+def _attention(trace: Arrays, name: str) -> list[dict[str, Any]]:
+    return [
+        {part: _packed(trace[f"{name}.{part}"][layer], dtype) for part, dtype in _ATTENTION_PARTS.items()}
+        for layer in range(len(trace[f"{name}.weights"]))
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -87,7 +88,11 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
     require(
         longest <= MAX_TOKENS, f"The text has {longest} tokens, and a page shows at most {MAX_TOKENS}.", "Shorten it."
     )
+    parameters = count_parameters(config)
     data = {
+        "title": title,
+        "model": f"{title or 'A Transformer'}, {parameters:,} parameters",
+        "written": readable(runtime.tokenizer, [*trace["decoder.ids"][1:], runtime.tokenizer.end_id]),
         "stacks": {stack: _stack(runtime, trace, stack) for stack in stacks},
         "embeddings": geometry.embeddings(runtime, trace[f"{stacks[0]}.ids"], words),
         "positions": geometry.positions(runtime, stacks[0]),
@@ -103,6 +108,7 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
         data=data,
         model=config,
         title=title or "a Transformer",
-        parameters=count_parameters(config),
+        parameters=parameters,
+        different_tokens=len(set(trace[f"{stacks[0]}.ids"].tolist())),
         texts=[runtime.tokenizer.decode(trace[f"{stack}.ids"].tolist()) for stack in stacks],
     )

@@ -74,16 +74,20 @@ function pickable(element, action) {
   return element;
 }
 
-/** Replaces a figure's drawing with an empty one. */
-function canvasOf(id, width, height) {
+/** Replaces a figure's drawing with an empty one. `choice` says what the controls had chosen, for a saved copy. */
+function canvasOf(id, width, height, choice = "") {
   const holder = $(id).querySelector(".drawing");
   holder.replaceChildren();
+  $(id).dataset.choice = choice;
   const svg = add(holder, "svg", {
     width, height, viewBox: `0 0 ${width} ${height}`, role: "img", "font-family": FONT, "font-size": 12, fill: INK,
     "aria-label": $(id).querySelector("figcaption span").textContent,
   });
   add(svg, "rect", { width, height, fill: "#fff" });
   return svg;
+}
+function sayInstead(id, text) {
+  label(canvasOf(id, roomIn(id), 40), 0, 20, text, { fill: SOFT, "font-style": "italic" });
 }
 const roomIn = (id) => Math.max(300, Math.floor($(id).clientWidth));
 
@@ -110,8 +114,8 @@ function scale(values, from, to) {
 }
 
 /** Axes for values by layer. Returns the drawing, and the functions from data to its coordinates. */
-function chart(id, count, values, xTitle, yTitle) {
-  const width = roomIn(id), height = 300, svg = canvasOf(id, width, height);
+function chart(id, count, values, xTitle, yTitle, choice) {
+  const width = roomIn(id), height = 300, svg = canvasOf(id, width, height, choice);
   const low = Math.min(0, ...values), high = Math.max(1e-6, ...values), rough = (high - low) / 5;
   const power = 10 ** Math.floor(Math.log10(rough)), step = power * [1, 2, 5, 10].find((m) => m * power >= rough - 1e-6);
   const ticks = range(Math.ceil(high / step - 1e-4) - Math.floor(low / step) + 1).map((i) => (Math.floor(low / step) + i) * step);
@@ -160,6 +164,8 @@ function options(id, labels, chosen) {
   $(id).value = Math.max(0, Math.min(chosen, labels.length - 1));
 }
 const tokenOptions = (id, tokens, first = tokens.length - 1) => options(id, tokens.map((token, i) => `${i}  ${bare(token)}`), first);
+/** The places of the tokens that are words or parts of one, and not marks or special tokens. */
+const wordPlaces = (tokens) => range(tokens.length).filter((i) => /\p{L}/u.test(tokens[i]) && !/^[<‹].*[>›]$/.test(tokens[i]));
 const chosen = (id) => Number($(id).value);
 
 function slider(id, max, value) {
@@ -176,25 +182,4 @@ function live(draw, ...controls) {
   let width = innerWidth;
   addEventListener("resize", () => { if (width !== innerWidth) { width = innerWidth; draw(); } });
   draw();
-}
-
-async function save(figure, format) {
-  const svg = figure.querySelector("svg");
-  let href = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
-  if (format === "png") {
-    const image = Object.assign(new Image(), { src: href });
-    await image.decode();
-    const canvas = Object.assign(document.createElement("canvas"), { width: 3 * image.width, height: 3 * image.height });
-    canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
-    href = canvas.toDataURL();
-  }
-  Object.assign(document.createElement("a"), { href, download: `${figure.id}.${format}` }).click();
-}
-
-for (const figure of document.querySelectorAll("figure")) {
-  for (const format of ["svg", "png"]) {
-    const button = html(figure.querySelector("figcaption"), "button", format.toUpperCase());
-    button.title = `Save this figure as ${format.toUpperCase()}`;
-    button.addEventListener("click", () => save(figure, format));
-  }
 }

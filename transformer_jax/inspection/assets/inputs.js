@@ -57,16 +57,31 @@ if ($("words")) {
   });
 }
 
+/** The scheme at each of the text's tokens, and below it over many positions, with the text's part framed. */
 if ($("scheme")) live(function drawScheme() {
-  const { grid, rows, columns } = DATA.positions, width = roomIn("scheme"), svg = canvasOf("scheme", width, 320);
+  const { grid, rows, columns } = DATA.positions, names = DATA.stacks[STACKS[0]].tokens.map((token, i) => `${bare(token, 10)}  ${i}`);
   const sizes = Array.from(grid.values, Math.abs).sort((a, b) => a - b), reach = sizes[Math.floor(0.98 * sizes.length)] || 1;
-  pixels(svg, { x: 44, y: 6, width: width - 50, height: 274 }, ...grid.shape, (i, j) => signed(grid.at(i, j) / reach));
-  label(svg, 38, 12, 0, { ...END, fill: SOFT });
-  label(svg, 38, 274, grid.shape[0] - 1, { ...END, fill: SOFT });
-  label(svg, 44, 292, 0, { fill: SOFT });
-  label(svg, width - 6, 292, grid.shape[1] - 1, { ...END, fill: SOFT });
-  label(svg, 20, 143, rows, { ...MIDDLE, ...turned(20, 143), fill: SOFT });
-  label(svg, width / 2 + 20, 300, `${columns} (full colour at ±${Number(reach.toPrecision(2))})`, { ...MIDDLE, fill: SOFT });
+  const byDistance = rows === "Head", [places, across] = byDistance ? [...grid.shape].reverse() : grid.shape;
+  const count = Math.min(names.length, places), step = Math.max(10, Math.min(16, 400 / count)), size = Math.min(12, step);
+  const width = roomIn("scheme"), left = Math.max(44, widest(names, size) + 8), inner = width - left - 6, top = step * count + 52;
+  const svg = canvasOf("scheme", width, top + 246), own = { x: left, y: 24, width: inner, height: step * count };
+  const frame = (box) => add(svg, "rect", { ...box, fill: "none", stroke: INK, "stroke-width": 2 });
+  label(svg, left, 10, byDistance ? "As the last token sees them, in each head" : "The tokens of the text", { fill: SOFT });
+  pixels(svg, own, count, across, (i, j) => signed((byDistance ? grid.at(j, count - 1 - i) : grid.at(i, j)) / reach));
+  (byDistance ? names.slice(-count) : names.slice(0, count)).forEach((name, i) => {
+    label(svg, left - 6, 24 + step * (i + 0.5), name, { ...END, class: "word", "font-size": size });
+  });
+  frame(own);
+  const whole = { x: left, y: top, width: inner, height: 200 };
+  pixels(svg, whole, ...grid.shape, (i, j) => signed(grid.at(i, j) / reach));
+  frame({ ...whole, ...(byDistance ? { width: (inner * count) / places } : { height: (200 * count) / places }) });
+  label(svg, left - 6, top + 6, 0, { ...END, fill: SOFT });
+  label(svg, left - 6, top + 194, grid.shape[0] - 1, { ...END, fill: SOFT });
+  label(svg, left, top + 212, 0, { fill: SOFT });
+  label(svg, width - 6, top + 212, grid.shape[1] - 1, { ...END, fill: SOFT });
+  label(svg, left - 24, top + 100, rows, { ...MIDDLE, ...turned(left - 24, top + 100), fill: SOFT });
+  label(svg, left + inner / 2, top + 220, columns, { ...MIDDLE, fill: SOFT });
+  label(svg, left + inner / 2, top + 236, `Full colour at ±${Number(reach.toPrecision(2))}`, { ...MIDDLE, fill: SOFT });
 });
 
 if ($("rotation")) {
@@ -77,7 +92,8 @@ if ($("rotation")) {
   live(function drawRotation() {
     ["pair", "place", "shift"].forEach((id) => showValue(id));
     const rate = frequencies[chosen("pair")], place = chosen("place"), shift = chosen("shift");
-    const svg = canvasOf("rotation", 400, 320), at = (pos, r = 115) => [200 + r * Math.sin(rate * pos), 145 - r * Math.cos(rate * pos)];
+    const svg = canvasOf("rotation", 400, 320, `Pair ${chosen("pair")}`);
+    const at = (pos, r = 115) => [200 + r * Math.sin(rate * pos), 145 - r * Math.cos(rate * pos)];
     add(svg, "circle", { cx: 200, cy: 145, r: 115, fill: "none", stroke: FAINT });
     for (const pos of range(place + shift + 1)) add(svg, "circle", { cx: at(pos)[0], cy: at(pos)[1], r: 2, fill: "#9aa4b2" });
     curve(svg, range(201).map((i) => at(place + (shift * i) / 200, 42)), INK, 1.5, false);

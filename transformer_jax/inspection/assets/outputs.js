@@ -3,8 +3,9 @@
 function drawContext() {
   const { tokens, context, updates, stream } = DATA.stacks[STACKS[chosen("stack")]], token = chosen("followed");
   const depths = range(stream.shape[0]), all = range(tokens.length), name = bare(tokens[token]);
+  const choice = `In the ${STACKS[chosen("stack")]}, token “${name}”`;
 
-  const width = roomIn("path"), map = canvasOf("path", width, 300);
+  const width = roomIn("path"), map = canvasOf("path", width, 300, choice);
   const along = (axis) => depths.flatMap((d) => all.map((i) => context.places.at(d, i, axis)));
   const x = scale(along(0), 40, width - 40), y = scale(along(1), 280, 20);
   const path = (i) => depths.map((d) => [x(context.places.at(d, i, 0)), y(context.places.at(d, i, 1))]);
@@ -17,7 +18,7 @@ function drawContext() {
     ...all.filter((i) => i !== token).map((i) => at(path(i).at(-1), bare(tokens[i]), { fill: SOFT })),
   ]);
 
-  const drift = chart("drift", depths.length, context.toInput.values, "Layers passed", "Similarity to the input");
+  const drift = chart("drift", depths.length, context.toInput.values, "Layers passed", "Similarity to the input", choice);
   const line = (i) => depths.map((d) => [drift.x(d), drift.y(context.toInput.at(d, i))]);
   for (const i of all) curve(drift.svg, line(i), FAINT, 1, false);
   curve(drift.svg, line(token), ORANGE, 2.5);
@@ -26,7 +27,7 @@ function drawContext() {
   const titles = { self_attention: "Self-attention", cross_attention: "Cross", feed_forward: "Feed-forward" };
   const parts = Object.keys(titles).filter((part) => updates[part]), layers = depths.slice(0, -1);
   const sizes = parts.map((part) => layers.map((l) => updates[part].at(l, token)));
-  const bars = chart("updates", layers.length, sizes.flat(), "Layer", `Length added to “${name}”`);
+  const bars = chart("updates", layers.length, sizes.flat(), "Layer", `Length added to “${name}”`, choice);
   const bar = (0.8 * (bars.x(1) - bars.x(0))) / parts.length;
   sizes.forEach((row, p) => row.forEach((size, l) => add(bars.svg, "rect", {
     x: bars.x(l) + bar * (p - parts.length / 2), y: bars.y(size), width: bar * 0.92, height: bars.y(0) - bars.y(size), fill: PALETTE[p],
@@ -34,13 +35,13 @@ function drawContext() {
   legend(bars.svg, parts.map((part) => titles[part]));
 
   const lengths = depths.map((d) => stream.at(d, token));
-  const growth = chart("stream", depths.length, lengths, "Layers passed", `Length of “${name}”`);
+  const growth = chart("stream", depths.length, lengths, "Layers passed", `Length of “${name}”`, choice);
   curve(growth.svg, lengths.map((length, d) => [growth.x(d), growth.y(length)]), INK);
 }
 
 function resetContext() {
   const { tokens } = DATA.stacks[STACKS[chosen("stack")]];
-  tokenOptions("followed", tokens, tokens.length - 2);  // The very last is often only an end token.
+  tokenOptions("followed", tokens, wordPlaces(tokens).at(-1));
 }
 
 options("stack", STACKS, 0);
@@ -65,9 +66,9 @@ function drawSoftmax() {
     p: Math.exp(logits.at(d, i, rank) / temperatures[stop] - normalisers.at(d, i, stop)),
   });
 
-  function barList(id, rows, marked) {
+  function barList(id, rows, marked, choice) {
     const width = roomIn(id), left = widest(rows.map((row) => row.name), 13) + 14, step = Math.max(17, Math.min(28, 308 / rows.length));
-    const svg = canvasOf(id, width, step * rows.length + 4);
+    const svg = canvasOf(id, width, step * rows.length + 4, choice);
     rows.forEach(({ name, p }, r) => {
       const middle = step * (r + 0.5), length = p * (width - left - 56);
       label(svg, left - 8, middle, name, { ...END, "font-size": 13 });
@@ -77,11 +78,12 @@ function drawSoftmax() {
   }
   const top = range(best.shape[2]).map((rank) => guess(depth, position, rank));
   const rest = { name: "all others", p: Math.max(0, 1 - top.reduce((sum, { p }) => sum + p, 0)) };
-  barList("next", [...top.map(({ name, p }) => ({ name: visible(name), p })), rest], 0);
-  barList("guesses", depths.map((d) => ({ name: `${visible(guess(d, position).name)}  (${d})`, p: guess(d, position).p })), depth);
+  const after = `After “${bare(tokens[position])}”`, heat = `temperature ${temperatures[stop]}`;
+  barList("next", [...top.map(({ name, p }) => ({ name: visible(name), p })), rest], 0, `${after}, ${depth} layers, ${heat}`);
+  barList("guesses", depths.map((d) => ({ name: `${visible(guess(d, position).name)}  (${d})`, p: guess(d, position).p })), depth, `${after}, ${heat}`);
 
   const cell = Math.max(74, Math.min(120, (roomIn("lens") - 64) / tokens.length)), step = 22;
-  const svg = canvasOf("lens", 46 + cell * tokens.length, step * (depths.length + 1) + 6);
+  const svg = canvasOf("lens", 46 + cell * tokens.length, step * (depths.length + 1) + 6, `At ${heat}`);
   label(svg, 40, 12, "Layers", { ...END, fill: SOFT });
   for (const d of depths) label(svg, 36, step * (d + 1.5) + 2, d, { ...END, fill: SOFT });
   tokens.forEach((token, i) => {
