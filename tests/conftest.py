@@ -71,3 +71,11 @@ def language_model():
     import transformer_jax
 
     return transformer_jax.load(helpers.LANGUAGE_MODEL)
+
+
+@pytest.fixture(scope="session")
+def plugged():
+    """The example plugins and those of the tests, registered in this process."""
+    from transformer_jax.config.plugins import load_plugins
+
+    load_plugins(map(str, [helpers.IDEAS, helpers.FAULTY, *sorted(helpers.EXAMPLES.glob("*.py"))]))

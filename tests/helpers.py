@@ -22,6 +22,8 @@ from transformer_jax.storage.loading import load_bundle
 ROOT = pathlib.Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures" / "format_1"
 TRANSLATOR, LANGUAGE_MODEL = FIXTURES / "run", FIXTURES / "export"
+IDEAS, FAULTY = ROOT / "tests" / "components" / "ideas.py", ROOT / "tests" / "components" / "faulty.py"
+EXAMPLES = ROOT / "experiments" / "plugins"
 
 
 def small_model(**changes):

@@ -1,6 +1,7 @@
 """The papers' equations in float64 NumPy, one sentence and one head at a time. It shares no code with the product."""
 
 import math
+import types
 
 import numpy as np
 
@@ -93,8 +94,26 @@ def select(tree, index):
     return {name: select(x, index) if isinstance(x, dict) else np.float64(x[index]) for name, x in tree.items()}
 
 
-def stack(c, parameters, name, tokens, memory=None):
-    p, causal = parameters[name], name == "decoder"
+def at_layer(c, index):
+    """The config's values at one layer, where a pattern such as 2/0 repeats."""
+
+    def pick(name, value):
+        parts = value.split("/") if isinstance(value, str) else [value]
+        return type(getattr(type(c), name))(parts[index % len(parts)])
+
+    return types.SimpleNamespace(**{name: pick(name, value) for name, value in c.to_dict().items()})
+
+
+def layer_parameters(whole, p, index):
+    """Layers with parameters of the same shapes are stored together, in the order in which their kinds first occur."""
+    layers = [at_layer(whole, number) for number in range(index + 1)]
+    kinds = [(c.d_ff, c.norm, c.activation in GATED) for c in layers]
+    group = list(dict.fromkeys(kinds)).index(kinds[index])
+    return select(p[f"layers_{group}" if group else "layers"], kinds[:index].count(kinds[index]))
+
+
+def stack(whole, parameters, name, tokens, memory=None):
+    c, p, causal = at_layer(whole, 0), parameters[name], name == "decoder"
     x = parameters["tokens"][tokens] * (math.sqrt(c.d_model) if c.embedding_scale else 1)
     if c.positions == "sinusoidal":
         x = x + [sinusoid(c, pos) for pos in range(len(tokens))]
@@ -102,7 +121,7 @@ def stack(c, parameters, name, tokens, memory=None):
         x = x + p["positions"][: len(tokens)]
     sublayers = ["self_attention"] + ["cross_attention"] * (memory is not None) + ["feed_forward"] * c.feed_forward
     for index in range(c.decoder_layers if causal else c.encoder_layers):
-        layer = select(p["layers"], index)
+        c, layer = at_layer(whole, index), layer_parameters(whole, p, index)
         for sublayer in sublayers:
             y = norm(c, layer[f"{sublayer}_norm"], x) if c.norm_placement == "pre" else x
             if sublayer == "feed_forward":

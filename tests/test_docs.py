@@ -2,13 +2,10 @@
 
 import doctest
 import importlib
-import os
 import pkgutil
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -67,22 +64,6 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     for code in blocks(ROOT / "docs" / "python.md", "python"):
         exec(code, {})
     assert configs[0].model.positions == "rotary" and (tmp_path / "page.html").exists()
-
-
-def test_the_new_position_scheme_passes_the_shared_properties(tmp_path):
-    for folder in ("transformer_jax", "tests"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    for patch in blocks(ROOT / "docs" / "new-position-scheme.md", "diff"):
-        name, *lines = patch.splitlines()
-        path = tmp_path / name.removeprefix("# ")
-        before, after = ("\n".join(line[1:] for line in lines if not line.startswith(mark)) for mark in "+-")
-        assert before in path.read_text("utf-8")
-        path.write_text(path.read_text("utf-8").replace(before, after), "utf-8")
-    command = [sys.executable, "-m", "pytest", "tests/model/test_variants.py", "-k", "logarithmic"]
-    done = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
-    )
-    assert "1 passed" in done.stdout, done.stdout
 
 
 def test_the_configuration_page_is_current():

@@ -14,6 +14,6 @@ def __getattr__(name: str) -> Any:
     # Importing on first use keeps JAX out of `--help`.
     if name in __all__:
         return getattr(importlib.import_module("transformer_jax.api"), name)
-    if name in ("config", "model", "ops"):
+    if name in ("components", "config", "model", "ops"):
         return importlib.import_module(f"transformer_jax.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """The ways in which a command ends early."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -22,6 +23,33 @@ class Diverged(UserError):
 
 class Stopped(Exception):
     """A signal ended the work, and the same command goes on from where it stopped."""
+
+
+_REMEDIES = {
+    (errno.ENOSPC, errno.EDQUOT): "The disk is full, or your quota on it. Make room, and run the same command again.",
+    (errno.EFBIG,): "The file would be larger than this system allows. Raise `ulimit -f`, or use another disk.",
+    (errno.EACCES, errno.EPERM): "You lack the permission. Change the file's or its folder's, or name another place.",
+    (errno.EROFS,): "That disk is read-only. Name a place that can be written.",
+    (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG): "Check the path.",
+    (errno.EMFILE, errno.ENFILE): "Too many files are open. Raise `ulimit -n`.",
+    (errno.ENOMEM,): "The machine is out of memory. Close other programs, or use a smaller model or batch.",
+    (errno.EIO, errno.ESTALE): "The disk or the network file system failed. Check it, and run the same command again.",
+}
+
+
+def explained(error: OSError) -> UserError:
+    """A failure of the system, with the remedy that suits its cause."""
+    remedy = next((text for numbers, text in _REMEDIES.items() if error.errno in numbers), "")
+    if isinstance(error, ConnectionError | TimeoutError) or error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+        remedy = "The network failed. Check the connection, and run the same command again."
+    return UserError(str(error), remedy or "The system refused. Mend what it names, and run the same command again.")
+
+
+def out_of_memory(error: BaseException) -> UserError:
+    return UserError(
+        f"Out of memory. {str(error).partition(chr(10))[0][:200]}".strip(),
+        "In training, lower --train.micro_batch_tokens or add --model.remat. In decoding, lower --batch_size.",
+    )
 
 
 def suggest(word: str, choices: Iterable[str], show: int = 16) -> str:

@@ -117,3 +117,12 @@ def test_attention_in_blocks_has_the_values_and_gradients_of_attention_at_once(m
     assert "stablehlo.while" in in_blocks.as_text()
     found = in_blocks.compile()(random_parameters(config))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), at_once, found)
+
+
+def test_gpt2_initialisation_shrinks_each_stacks_output_projections_by_its_own_depth():
+    config = small_model(init="gpt2", encoder_layers=2, decoder_layers=8, d_model=64, d_ff=64)
+    parameters = jax.jit(lambda: init_parameters(config))()
+    for stack, deviation in [("encoder", 0.01), ("decoder", 0.005)]:
+        layers = parameters[stack]["layers"]
+        for projection in layers["self_attention"]["output"], layers["feed_forward"]["down"]:
+            assert np.std(projection["kernel"]) == pytest.approx(deviation, rel=0.03)

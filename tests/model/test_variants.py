@@ -1,6 +1,5 @@
 """The properties that every value of every switch must have. The values are read from the config's own choices."""
 
-import dataclasses
 import functools
 
 import jax
@@ -9,21 +8,27 @@ import pytest
 
 from tests import reference
 from tests.helpers import random_parameters, small_model
-from transformer_jax.config import ModelConfig
-from transformer_jax.config.fields import choices
+from transformer_jax.config import ModelConfig, registry
 from transformer_jax.model import Sequences, Transformer, to_variables
-from transformer_jax.model.transformer import empty_cache
+from transformer_jax.model.caches import empty_cache
 
 # These change training or speed, and have tests of their own.
 NOT_FORWARD = {"init", "dtype", "attention_kernel", "remat", "scan_layers"}
 # These are tested below, in a model where they show. Without residuals a deeper one all but forgets its input.
 IN_CONTEXT = [("final_norm", "off"), ("residual", False)]
 
+
+def values_of(field):
+    if field.kind:
+        return [component.name for component in registry.every(field.kind) if not component.plugin]
+    return [not field.default] if type(field.default) is bool else field.choices
+
+
 VARIANTS = [
-    {field.name: value}
-    for field in dataclasses.fields(ModelConfig)
-    for value in ([not field.default] if type(field.default) is bool else choices(field))
-    if field.name not in NOT_FORWARD and value != field.default and (field.name, value) not in IN_CONTEXT
+    {name: value}
+    for name, field in ModelConfig.fields().items()
+    for value in values_of(field)
+    if name not in NOT_FORWARD and value != field.default and (name, value) not in IN_CONTEXT
 ] + [
     {"encoder_layers": 0},
     {"num_heads": 1},
@@ -38,6 +43,8 @@ VARIANTS = [
     {"encoder_layers": 0, "decoder_layers": 1, "residual": False},
     {"norm_placement": "pre", "final_norm": "off"},
     {"positions": "relative", "relative_buckets": 4},
+    {"encoder_layers": 0, "decoder_layers": 3, "positions": "rotary/alibi", "d_ff": "24/8/24", "window": "2/0"},
+    {"norm": "layer/rms", "activation": "swiglu/gelu", "norm_placement": "post/pre", "num_heads": "4/2"},
     {
         "encoder_layers": 0,
         "positions": "rotary",

@@ -27,7 +27,7 @@ def loss_and_gradients(**settings):
     strategy = choose_strategy(config, devices.start(config.parallel))
     steps, parameters = Steps.fitted(config, strategy), random_parameters(model)
     (batch,) = evaluation_batches(PairRows(TARGETS, 50, 2, SOURCES), 3, steps.layout[strategy.local_shards])
-    step = strategy.compile(lambda p, batch, total: (None, steps.loss_and_gradients(p, 1, batch, total)))
+    step = strategy.compile(lambda p, batch, total: (None, steps.loss_and_gradients(p, 0, 1, batch, total)))
     placed = jax.tree.map(
         lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), parameters, strategy.shardings(parameters)
     )

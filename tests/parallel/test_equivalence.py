@@ -10,7 +10,8 @@ from tests.parallel.gradients import loss_and_gradients
 from transformer_jax.config import UserError
 from transformer_jax.model.parameters import flatten
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.job import _fresh_state
+from transformer_jax.training.job import fresh_state
+from transformer_jax.training.step import Steps
 
 MESH = {"parallel__strategy": "mesh", "parallel__fsdp": 2, "parallel__tensor": 2}
 
@@ -21,7 +22,7 @@ def on_one_device():
 
 
 def assert_equal_to_rounding(found, expected):
-    assert expected["2"] == 102 and abs(expected["1/tokens"]).max() > 0.01
+    assert expected["0/tokens"] == 102 and abs(expected["1/tokens"]).max() > 0.01
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, atol=1e-6, rtol=1e-4, err_msg=name, equal_nan=False)
 
@@ -57,7 +58,8 @@ def test_two_hosts_of_two_devices_change_neither(on_one_device, tmp_path):
 
 def test_a_mesh_makes_matrices_and_their_moments_in_shards(tiny):
     config = tiny.override({name.replace("__", "."): value for name, value in MESH.items()}).sized()
-    state = flatten(_fresh_state(config, choose_strategy(config, jax.devices()), None))
+    strategy = choose_strategy(config, jax.devices())
+    state = flatten(fresh_state(config, Steps.fitted(config, strategy), strategy))
     matrices = [array for name, array in state.items() if name.endswith(("kernel", "tokens"))]
     assert len(matrices) == 3 * 17 and all(x.addressable_data(0).size * 4 == x.size for x in matrices)
 
@@ -65,3 +67,6 @@ def test_a_mesh_makes_matrices_and_their_moments_in_shards(tiny):
 def test_a_mesh_that_does_not_divide_is_refused(tiny):
     with pytest.raises(UserError, match=r"parallel\.tensor=4 does not divide model\.num_heads"):
         choose_strategy(tiny.override({"parallel.strategy": "mesh", "parallel.tensor": 4}), jax.devices())
+    grouped = tiny.override({"parallel.strategy": "mesh", "parallel.tensor": 2, "model.num_kv_heads": 1})
+    with pytest.raises(UserError, match=r"parallel\.tensor=2 does not divide model\.num_kv_heads \(1\)"):
+        choose_strategy(grouped, jax.devices())

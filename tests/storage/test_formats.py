@@ -40,8 +40,8 @@ def test_the_stored_study_gives_the_same_report(cli, tmp_path):
 @pytest.mark.parametrize("folder", [TRANSLATOR, LANGUAGE_MODEL])
 def test_a_newer_format_is_refused(folder, tmp_path):
     path = shutil.copytree(folder, tmp_path / "model") / "config.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(UserError, match=r"format_version 2[^$]*Upgrade"):
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(UserError, match=r"format_version 99[^$]*Upgrade"):
         transformer_jax.load(path.parent)
 
 

@@ -10,7 +10,7 @@ from tests.helpers import finish, start
 from transformer_jax.decoding import generation, pool, translation
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.model import Sequences
-from transformer_jax.model.transformer import empty_cache
+from transformer_jax.model.caches import empty_cache
 from transformer_jax.parallel.strategies import choose_strategy
 from transformer_jax.training.step import Steps
 from transformer_jax.training.topology import abstract_inputs

@@ -11,7 +11,7 @@ MODEL = small_model(encoder_layers=0, max_positions=0)
 
 
 def direction(gradients, **train):
-    optimizer = make_optimizer(Config(MODEL).override({f"train.{name}": value for name, value in train.items()}))
+    optimizer = make_optimizer(Config(MODEL).override({f"train.{name}": value for name, value in train.items()}), -1.0)
     return flatten(
         jax.jit(lambda g, p: optimizer.update(g, optimizer.init(p), p)[0])(gradients, random_parameters(MODEL))
     )
@@ -52,7 +52,7 @@ def test_devices_that_share_out_muons_work_all_get_the_whole_update(devices):
     config, parameters = Config(model).override({"train.optimizer": "muon"}), random_parameters(model)
 
     def two_updates(shared_out, _):
-        optimizer = make_optimizer(config, shared_out)
+        optimizer = make_optimizer(config, 1.0, shared_out=shared_out)
         _, state = optimizer.update(random_parameters(model, seed=1), optimizer.init(parameters), parameters)
         return optimizer.update(random_parameters(model, seed=2), state, parameters)
 

@@ -18,6 +18,7 @@ from transformer_jax.errors import Diverged, Stopped
 from transformer_jax.files import to_path
 from transformer_jax.storage.lock import locked
 from transformer_jax.training import costs, loop
+from transformer_jax.training.step import programs
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def test_a_run_learns_and_leaves_its_records(finished):
     losses = dict(metrics(finished))
     assert list(losses) == list(range(1, 21)) and losses[20] < losses[1] - 0.5
     assert [step for step, _ in metrics(finished, "dev_loss")] == [10, 20] and steps_saved(finished) == [15, 20]
-    assert json.loads((finished / "config.json").read_text())["format_version"] == 1
+    assert json.loads((finished / "config.json").read_text())["format_version"] == 2
     assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG") and any(finished.glob("tensorboard/events.*"))
 
 
@@ -55,6 +56,7 @@ def test_a_run_stopped_by_a_signal_resumes_bit_for_bit_and_compiles_its_step_onc
         transformer_jax.train(tiny, tmp_path)
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"step": 8, "loss": 1.0}\n{"step": 9, "lo')  # What a kill would leave.
+    programs.cache_clear()
     with jax.log_compiles(), caplog.at_level("WARNING", "jax"):
         transformer_jax.train(tiny, tmp_path)
     assert_same_run(tmp_path, finished, 20)

@@ -7,10 +7,10 @@ from typing import Any
 
 from absl import flags
 
-from transformer_jax.config import Config, DecodeConfig, preset
-from transformer_jax.config.fields import choices, require
+from transformer_jax.config import Config, DecodeConfig, preset, registry
+from transformer_jax.config.fields import require
 from transformer_jax.config.presets import PRESETS
-from transformer_jax.config.tree import FIELDS, parse_value
+from transformer_jax.config.tree import FIELDS, all_settings, parse_value, setting_named
 from transformer_jax.errors import UserError, suggest
 
 _DECODING = ("beam_size", "length_penalty", "extra_length", "prefix")
@@ -41,13 +41,21 @@ class Flags:
 
     def add_setting(self, name: str, field_name: str = "") -> None:
         """A flag for a config field. It has no default, so only a flag that is present overrides anything."""
-        field = FIELDS[field_name or name]
-        options = f" One of: {', '.join(choices(field))}." if choices(field) else ""
-        self.add(name, None, field.metadata["help"] + options, bool if type(field.default) is bool else str)
+        field = setting_named(field_name or name)
+        choices = [one.name for one in registry.every(field.kind)] if field.kind else field.choices
+        help = field.help + (f" One of: {', '.join(choices)}." if choices else "")
+        # The config parses the text, since even a switch may be a pattern.
+        parser, is_switch = flags.ArgumentParser[str](), type(field.default) is bool
+        flags.DEFINE_flag(
+            flags.Flag(parser, flags.ArgumentSerializer(), name, None, help, boolean=is_switch), self.values
+        )
+
+    def add_plugin(self) -> None:
+        self.add("plugin", [], "A .py file or a module that registers components. It may be repeated.")
 
     def add_config(self) -> None:
         self.add("preset", "base", f"The config that other flags change. One of: {', '.join(PRESETS)}.", str)
-        for name in FIELDS:
+        for name in all_settings():
             self.add_setting(name)
 
     def add_model(self, hosts: bool = False) -> None:
@@ -69,26 +77,32 @@ class Flags:
         for name in ("encoding", "source_column", "target_column"):
             self.add_setting(name, f"data.{name}")
 
-    def parse(self, arguments: list[str]) -> None:
+    def parse(self, arguments: list[str], known_only: bool = False) -> list[str]:
+        """Returns the arguments with their flag files read in, since a pipe can be read only once."""
         try:
-            leftovers = self.values(["transformer-jax", *arguments])[1:]
+            arguments = self.values.read_flags_from_files(arguments)
+            leftovers = self.values(["transformer-jax", *arguments], known_only)[1:]
         except flags.UnrecognizedFlagError as error:
             names = [f"--{name}" for name in self.values]
             grouped = [name for name in names if name.endswith(f".{error.flagname}")]
             remedy = suggest(grouped[0] if grouped else f"--{error.flagname}", names)
+            group, dot, _ = error.flagname.partition(".")
+            is_foreign = dot and not any(name.startswith(f"--{group}.") for name in names) and not grouped
+            remedy += " For a setting of your own component, add --plugin=FILE.py." * bool(is_foreign)
             raise UserError(f"There is no flag --{error.flagname}.", remedy) from None
         except (flags.Error, UnicodeError) as error:
             cause = re.sub(r"^ERROR:: ", "", str(error).splitlines()[0]).rstrip(".")
             raise UserError(
                 f"{cause[0].upper()}{cause[1:]}.", "Write it as --name=value. --help lists the flags."
             ) from None
-        if leftovers:
+        if leftovers and not known_only:
             raise UserError(
                 f"The word {leftovers[0]!r} belongs to no flag.",
                 "Write a switch as --name=false, and put quotes around a glob or a value with spaces.",
             )
         for name in self._required:
             require(self.values[name].value is not None, f"--{name} is missing.", self.values[name].help)
+        return arguments
 
     def present(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self.values[name].value for name in names if name in self.values and self.values[name].present}
@@ -96,7 +110,7 @@ class Flags:
     def settings(self, group: str = "") -> dict[str, Any]:
         """The config flags that are present, by dotted name. With `group`, the flags that leave that prefix out."""
         if not group:
-            return self.present(FIELDS)
+            return {name: parse_value(name, value) for name, value in self.present(all_settings()).items()}
         short = self.present(name.removeprefix(f"{group}.") for name in FIELDS if name.startswith(f"{group}."))
         return {name: parse_value(f"{group}.{name}", value) for name, value in short.items()}
 

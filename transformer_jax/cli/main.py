@@ -13,10 +13,24 @@ from typing import NoReturn
 
 from transformer_jax import __version__
 from transformer_jax.cli.flags import Flags
-from transformer_jax.config.tree import FIELDS
-from transformer_jax.errors import Stopped, UserError, suggest
+from transformer_jax.config.plugins import blamed, load_plugins
+from transformer_jax.config.tree import all_settings
+from transformer_jax.errors import Stopped, UserError, explained, out_of_memory, suggest
 
-COMMANDS = ("train", "translate", "generate", "score", "evaluate", "ablate", "heads", "inspect", "plan", "export")
+COMMANDS = (
+    "train",
+    "translate",
+    "generate",
+    "score",
+    "evaluate",
+    "ablate",
+    "heads",
+    "inspect",
+    "plan",
+    "export",
+    "components",
+    "check",
+)
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
 
 
@@ -34,14 +48,14 @@ def _overview() -> str:
 
 def _help(command: ModuleType, flags: Flags, full: bool) -> str:
     lines = [str(command.__doc__).strip(), "", "Flags:"]
-    brief = "preset" in flags.values and not full
+    brief, settings = "model.d_model" in flags.values and not full, all_settings()
     for name in flags.values:
         flag = flags.values[name]
-        if not (brief and name in FIELDS):
+        if not (brief and name in settings):
             default = "" if flag.default in (None, "", False, []) else f" Default: {flag.default}."
             lines.append(textwrap.fill(f"  --{name:<18} {flag.help}{default}", 110, subsequent_indent=" " * 23))
     if brief:
-        names = " ".join(f"--{name}" for name in FIELDS)
+        names = " ".join(f"--{name}" for name in settings if name in flags.values)
         lines += [
             "",
             "Config flags, which --helpfull explains:",
@@ -69,6 +83,24 @@ def _set_up() -> None:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
+def define_flags(command: ModuleType, arguments: list[str]) -> tuple[Flags, list[str]]:
+    """A command's flags, and the arguments for them. Plugins are imported first, since their settings are flags too.
+
+    A command may name further plugins, by a function `plugins(early)` of its --study and --workdir.
+    """
+    early, flags = Flags(), Flags()
+    early.add_plugin()
+    for name in ("study", "workdir"):
+        early.add(name, None, "", str)
+    arguments = early.parse(arguments, known_only=True)
+    load_plugins(early.plugin)
+    if hasattr(command, "plugins") and not _HELP & set(arguments):
+        load_plugins(command.plugins(early))
+    command.define(flags)
+    flags.add_plugin()
+    return flags, arguments
+
+
 def _dispatch(arguments: list[str]) -> None:
     if arguments[:1] == ["--version"]:
         print(__version__)
@@ -77,13 +109,14 @@ def _dispatch(arguments: list[str]) -> None:
     elif arguments[0] in _HELP | {"help"}:
         print(_overview())
     else:
-        command, flags = _command(arguments[0]), Flags()
-        command.define(flags)
-        if _HELP & set(arguments):
-            print(_help(command, flags, "--helpfull" in arguments))
+        command = _command(arguments[0])
+        flags, rest = define_flags(command, arguments[1:])
+        if _HELP & set(rest):
+            print(_help(command, flags, "--helpfull" in rest))
         else:
-            flags.parse(arguments[1:])
-            command.run(flags)
+            flags.parse(rest)
+            with blamed():
+                command.run(flags)
 
 
 def main(arguments: list[str]) -> int:
@@ -102,11 +135,16 @@ def main(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader has left, as `head` does.
         return 1
     except OSError as error:
-        print(f"Error: {error}\nCheck the path, its permissions and the room on its disk.", file=sys.stderr)
+        print(f"Error: {explained(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)):
+            raise
+        print(f"Error: {out_of_memory(error)}", file=sys.stderr)
+        return 2
     return 0
 
 
@@ -123,7 +161,8 @@ def _restart_if_needed() -> None:
 
 def run() -> NoReturn:
     """The program's entry point. Text and paths are UTF-8 whatever the locale."""
-    _restart_if_needed()
+    if sys.argv[1:2] not in ([], ["help"], ["--version"], ["components"]) and not _HELP & set(sys.argv):
+        _restart_if_needed()
     gc.set_threshold(50_000)  # Imports and tracing make millions of objects, and little garbage.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

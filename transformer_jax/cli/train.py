@@ -13,6 +13,20 @@ def define(flags: Flags) -> None:
     flags.add_config()
 
 
+def plugins(early: Flags) -> list[str]:
+    """Names none, since stored code runs only on request. But a run that lacks one says which, before a flag fails."""
+    from transformer_jax.files import read_json, to_path
+    from transformer_jax.storage.provenance import require_plugins
+
+    if (
+        early.workdir
+        and (path := to_path(early.workdir) / "config.json").exists()
+        and (path.parent / "checkpoints").exists()
+    ):
+        require_plugins(read_json(path).get("plugins", []), path.parent)
+    return []
+
+
 def run(flags: Flags) -> None:
     config = flags.config()
     from transformer_jax import api

@@ -1,69 +1,120 @@
 """How a setting is declared, checked and read from text."""
 
 import dataclasses
+import enum
 import math
 import os
-import typing
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from transformer_jax.errors import UserError, suggest
 
 T = TypeVar("T")
-_TRUTH = {"true": True, "1": True, "on": True, "yes": True, "false": False, "0": False, "off": False, "no": False}
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_TRUTH = dict.fromkeys(["true", "t", "1", "on", "yes"], True) | dict.fromkeys(["false", "f", "0", "off", "no"], False)
+_TYPES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def setting(default: T, help: str, *, low: float = 0, high: float = math.inf, may_change: bool = False) -> T:
-    """A config field, and so a flag. A number lies in [low, high]. `may_change` lets a resumed run differ in it."""
-    metadata = {"help": help, "low": low, "high": high, "may_change": may_change}
-    return dataclasses.field(default=default, metadata=metadata)
+class Affects(enum.IntEnum):
+    """The most that a change of a setting can alter. Each level includes those below it."""
 
-
-def choices(field: dataclasses.Field[Any]) -> tuple[str, ...]:
-    return typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
-
-
-def parse(name: str, field: dataclasses.Field[Any], text: str) -> Any:
-    """The value that `text` stands for in this field."""
-    kind: Any = type(field.default)
-    try:
-        return _TRUTH[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        raise UserError(f"{name} cannot be {text!r}.", f"Give {_KINDS[kind]}.") from None
-
-
-def checked(name: str, field: dataclasses.Field[Any], value: Any) -> Any:
-    """`value` in the field's own type, if the field allows it."""
-    kind: Any = type(field.default)
-    if kind is float and type(value) is int:
-        value = float(value)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        raise UserError(f"{name} cannot be {value!r}.", f"Give {_KINDS[kind]}.")
-    if choices(field) and value not in choices(field):
-        raise UserError(f"{name} cannot be {value!r}.", suggest(value, choices(field)))
-    low, high = field.metadata["low"], field.metadata["high"]
-    if kind in (int, float) and not (low <= value <= high and math.isfinite(value)):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise UserError(f"{name} cannot be {value}.", f"Give a number {bounds}.")
-    return value
+    NOTHING = 0  # Speed, logs and places. Results differ only by rounding.
+    SCORES = 1  # How finished weights are decoded and scored.
+    STOPPING = 2  # Where training ends, and which checkpoints count. A resumed run may differ up to here.
+    TRAINING = 3  # Which weights come out. A fine-tune may differ from its model up to here.
+    FUNCTION = 4  # What given weights compute.
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
-    """A set of settings whose flags share a prefix."""
+class Setting:
+    """What is known of a config field or of a component's own setting, and so of its flag.
 
-    flag_prefix: ClassVar[str]
+    Attributes:
+      low, high: the range of a number.
+      kind: the kind of component that the value names.
+      per_layer: it may be a pattern such as `128/128/0`, which repeats over the layers.
+      traced: the compiled step takes it as data, so another value compiles nothing.
+      local: a path or an address, which means nothing on another machine. Files are compared by their content.
+      shared: all runs of a study must agree on it.
+      inherited: a fine-tune takes it from its model, unless a flag gives it.
+      read_by: a kind of component. The setting acts only if the chosen one reads it.
+    """
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = checked(self.flag_prefix + field.name, field, getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
-        self.check()
+    default: Any
+    help: str
+    affects: Affects = Affects.TRAINING
+    choices: tuple[str, ...] = ()
+    low: float = 0
+    high: float = math.inf
+    kind: str = ""
+    per_layer: bool = False
+    traced: bool = False
+    local: bool = False
+    shared: bool = False
+    inherited: bool = False
+    read_by: str = ""
 
-    def check(self) -> None:
-        """Refuses combinations that make no sense."""
+    @property
+    def may_change(self) -> bool:
+        """Whether a resumed run may differ in it."""
+        return self.local or self.affects <= Affects.STOPPING
+
+    def parse(self, name: str, text: str) -> Any:
+        """The value that `text` stands for. A pattern stays text."""
+        kind = type(self.default)
+        if self.per_layer and "/" in text:
+            return join_pattern([self.parse(name, part.strip()) for part in text.split("/")])
+        try:
+            return _TRUTH[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            same = " It is the same in all layers, so it takes no pattern." * ("/" in text)
+            raise UserError(f"{name} cannot be {text!r}.", f"Give {_TYPES[kind]}.{same}") from None
+
+    def by_layer(self, name: str, value: Any) -> list[Any]:
+        """The values of a pattern, or else the one value."""
+        if self.per_layer and isinstance(value, str) and "/" in value:
+            return [self.parse(name, part.strip()) for part in value.split("/")]
+        return list(value) if self.per_layer and isinstance(value, list | tuple) and value else [value]
+
+    def checked(self, name: str, value: Any) -> Any:
+        """`value` in the setting's own type, if the setting allows it."""
+        return join_pattern([self._checked(name, one) for one in self.by_layer(name, value)])
+
+    def _checked(self, name: str, value: Any) -> Any:
+        kind = type(self.default)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+            raise UserError(f"{name} cannot be {value!r}.", f"Give {_TYPES[kind]}.")
+        if self.choices and value not in self.choices:
+            raise UserError(f"{name} cannot be {value!r}.", suggest(value, self.choices))
+        if kind in (int, float) and not (self.low <= value <= self.high and math.isfinite(value)):
+            bounds = f"of at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high}"
+            bounds = "that is finite" if self.low == -math.inf else bounds
+            raise UserError(f"{name} cannot be {value}.", f"Give a number {bounds}.")
+        return value
+
+
+def setting(default: T, help: str, affects: Affects = Affects.TRAINING, **facts: Any) -> T:
+    """A config field, and so a flag. `facts` are the other attributes of `Setting`."""
+    return dataclasses.field(default=default, metadata={"setting": Setting(default, help, affects, **facts)})
+
+
+def as_text(value: Any) -> str:
+    """A value as it is written in a flag."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def join_pattern(values: Sequence[Any]) -> Any:
+    """The shortest pattern that repeats to these values, or the value itself if there is only one.
+
+    >>> join_pattern([8, 0, 8, 0]), join_pattern([8, 8])
+    ('8/0', 8)
+    """
+    count = len(values)
+    period = next(n for n in range(1, count + 1) if list(values[:n]) * (count // n) == list(values))
+    return values[0] if period == 1 else "/".join(map(as_text, values[:period]))
 
 
 def require(condition: object, cause: str, remedy: str) -> None:

@@ -1,70 +1,132 @@
 """The architecture. The defaults are the paper's base model."""
 
 import dataclasses
-from typing import Any, Literal
+import functools
+import math
+from typing import Any, Literal, TypeVar
 
-from transformer_jax.config.fields import Group, require, setting
+from transformer_jax.config import registry
+from transformer_jax.config.fields import Affects, join_pattern, require, setting
+from transformer_jax.config.group import Group, Settings
 
-Positions = Literal["sinusoidal", "learned", "rotary", "alibi", "relative", "none"]
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "reglu", "geglu", "geglu_tanh", "swiglu"]
+T = TypeVar("T")
+
+
+def _whole(default: T, help: str, **facts: Any) -> T:
+    """A part of the architecture that all layers share."""
+    return setting(default, help, Affects.FUNCTION, **facts)
+
+
+def _layer(default: T, help: str, **facts: Any) -> T:
+    """A part of the architecture that may differ from layer to layer."""
+    return setting(default, help, Affects.FUNCTION, per_layer=True, **facts)
+
+
+def _dropout(default: float, help: str) -> float:
+    return setting(default, help, high=0.99, per_layer=True, inherited=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Group):
-    """Every variant of the Transformer that this project can express."""
+    """What all models share.
+
+    A component's own settings are in `settings`. A field of the layers may hold a pattern such as `"128/128/0"`, and
+    `layer` gives one layer's plain values.
+    """
 
     flag_prefix = "model."
+    kinds = registry.MODEL_KINDS
 
-    encoder_layers: int = setting(6, "Encoder layers. 0 makes a decoder-only language model.", high=1024)
-    decoder_layers: int = setting(6, "Decoder layers.", low=1, high=1024)
-    d_model: int = setting(512, "Width of the residual stream.", low=1)
-    d_ff: int = setting(2048, "Inner width of the feed-forward block.", low=1)
-    num_heads: int = setting(8, "Attention heads.", low=1)
-    num_kv_heads: int = setting(0, "Key/value heads, each shared by a group of query heads. 0: one for each.")
-    d_k: int = setting(0, "Width of a head's queries and keys. 0: d_model / num_heads.")
-    d_v: int = setting(0, "Width of a head's values. 0: d_model / num_heads.")
-    vocab_size: int = setting(0, "Rows of the embedding. 0: as many as the tokenizer has pieces.")
-    start_token: int = setting(-1, "The id that the decoder starts from. -1: the tokenizer's.", low=-1)
+    encoder_layers: int = _whole(6, "Encoder layers. 0 makes a decoder-only language model.", high=1024)
+    decoder_layers: int = _whole(6, "Decoder layers.", low=1, high=1024)
+    d_model: int = _whole(512, "Width of the residual stream.", low=1)
+    d_ff: int = _layer(2048, "Inner width of the feed-forward block.", low=1)
+    num_heads: int = _layer(8, "Attention heads.", low=1)
+    num_kv_heads: int = _layer(0, "Key/value heads, each shared by a group of query heads. 0: one for each.")
+    d_k: int = _layer(0, "Width of a head's queries and keys. 0: d_model / num_heads.")
+    d_v: int = _layer(0, "Width of a head's values. 0: d_model / num_heads.")
+    vocab_size: int = _whole(0, "Rows of the embedding. 0: as many as the tokenizer has pieces.")
+    start_token: int = _whole(-1, "The id that the decoder starts from. -1: the tokenizer's.", low=-1)
 
-    positions: Positions = setting("sinusoidal", "How the model learns where a token is.")
-    max_positions: int = setting(0, "Longest input, and rows of a learned table. 0: follows data.max_length.")
-    sinusoid_layout: Literal["interleaved", "split"] = setting(
-        "interleaved", "Whether a sinusoidal or rotary pair of features is (2i, 2i + 1) or (i, i + d/2)."
+    positions: str = _layer("sinusoidal", "How the model learns where a token is.", kind="positions")
+    max_positions: int = _whole(0, "Longest input, and rows of a learned table. 0: follows data.max_length.")
+    sinusoid_layout: Literal["interleaved", "split"] = _layer(
+        "interleaved",
+        "Whether a sinusoidal or rotary pair of features is (2i, 2i + 1) or (i, i + d/2).",
+        read_by="positions",
     )
-    position_base: float = setting(10000.0, "Base of the sinusoidal and rotary wavelengths.", low=1)
-    relative_buckets: int = setting(32, "Distance buckets of relative positions.", low=4)
-    relative_max_distance: int = setting(128, "Distances from this one on share the last bucket.", low=2)
+    position_base: float = _layer(10000.0, "Base of the sinusoidal and rotary wavelengths.", low=1, read_by="positions")
+    relative_buckets: int = _whole(32, "Distance buckets of relative positions.", low=4, read_by="positions")
+    relative_max_distance: int = _whole(
+        128, "Distances from this one on share the last bucket.", low=2, read_by="positions"
+    )
 
-    norm: Literal["layer", "rms"] = setting("layer", "The normalisation.")
-    norm_placement: Literal["post", "pre"] = setting("post", "After the residual sum, or before the sub-layer.")
-    norm_epsilon: float = setting(1e-5, "Added to the variance in a norm.", low=1e-30)
-    final_norm: Literal["auto", "on", "off"] = setting("auto", "A norm after the last layer. auto: with pre-norm.")
-    activation: Activation = setting("relu", "Of the feed-forward block. The names with `glu` are gated.")
-    window: int = setting(0, "Self-attention sees only tokens fewer than this many places away. 0: no limit.")
-    qk_norm: bool = setting(False, "Normalise each head's queries and keys.")
+    norm: str = _layer("layer", "The normalisation.", kind="norm")
+    norm_placement: Literal["post", "pre"] = _layer("post", "After the residual sum, or before the sub-layer.")
+    norm_epsilon: float = _layer(1e-5, "Added to the variance in a norm.", low=1e-30)
+    final_norm: Literal["auto", "on", "off"] = _whole("auto", "A norm after the last layer. auto: with pre-norm.")
+    activation: str = _layer("relu", "Of the feed-forward block. The names with `glu` are gated.", kind="activation")
+    window: int = _layer(0, "Self-attention sees only tokens fewer than this many places away. 0: no limit.")
+    qk_norm: bool = _layer(False, "Normalise each head's queries and keys.")
 
-    attention_scale: bool = setting(True, "Divide attention scores by sqrt(d_k).")
-    embedding_scale: bool = setting(True, "Multiply embeddings by sqrt(d_model).")
-    tie_embeddings: bool = setting(True, "Use the embedding as the output matrix.")
-    biases: bool = setting(True, "Biases in projections and layer norms.")
-    residual: bool = setting(True, "Residual connections.")
-    feed_forward: bool = setting(True, "The feed-forward block.")
-    output_scale: float = setting(1.0, "Multiplies the last hidden state before the output matrix.", low=1e-30)
-    output_bias: bool = setting(False, "A bias on the logits.")
+    attention_scale: bool = _layer(True, "Divide attention scores by sqrt(d_k).")
+    embedding_scale: bool = _whole(True, "Multiply embeddings by sqrt(d_model).")
+    tie_embeddings: bool = _whole(True, "Use the embedding as the output matrix.")
+    biases: bool = _layer(True, "Biases in projections and layer norms.")
+    residual: bool = _layer(True, "Residual connections.")
+    feed_forward: bool = _layer(True, "The feed-forward block.")
+    output_scale: float = _whole(1.0, "Multiplies the last hidden state before the output matrix.", low=1e-30)
+    output_bias: bool = _whole(False, "A bias on the logits.")
 
-    dropout: float = setting(0.1, "Dropout on sub-layer outputs and embedding sums.", high=0.99)
-    attention_dropout: float = setting(0.0, "Dropout on attention weights.", high=0.99)
-    activation_dropout: float = setting(0.0, "Dropout inside the feed-forward block.", high=0.99)
+    dropout: float = _dropout(0.1, "Dropout on sub-layer outputs and embedding sums.")
+    attention_dropout: float = _dropout(0.0, "Dropout on attention weights.")
+    activation_dropout: float = _dropout(0.0, "Dropout inside the feed-forward block.")
     init: Literal["xavier", "compensated", "gpt2"] = setting(
-        "xavier", "Initial weights. compensated: xavier, with each scale that is switched off folded into them."
+        "xavier",
+        "Initial weights. compensated: xavier, with each scale that is switched off folded into them.",
+        inherited=True,
     )
 
-    dtype: Literal["float32", "bfloat16"] = setting("float32", "Of the computation. Weights are always float32.")
-    attention_kernel: Literal["xla", "splash", "cudnn"] = setting(
-        "xla", "Fused attention for training: splash on TPU, cudnn on GPU.", may_change=True
+    dtype: Literal["float32", "bfloat16"] = setting(
+        "float32", "Of the computation. Weights are always float32.", inherited=True
     )
-    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.", may_change=True)
-    scan_layers: bool = setting(False, "Compile one layer and loop over it, for deep models.", may_change=True)
+    attention_kernel: Literal["xla", "splash", "cudnn"] = setting(
+        "xla", "Fused attention for training: splash on TPU, cudnn on GPU.", Affects.NOTHING
+    )
+    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.", Affects.NOTHING)
+    scan_layers: bool = setting(False, "Compile one layer and loop over it, for deep models.", Affects.NOTHING)
+
+    attention: str = _layer("dot_product", "Self-attention. Cross-attention is always dot_product.", kind="attention")
+    mlp: str = _layer("dense", "What the feed-forward block computes.", kind="mlp")
+    block: str = _layer("sequential", "How a layer joins its attention, MLP and norms.", kind="block")
+    settings: Settings = ()
+
+    @functools.cached_property
+    def patterns(self) -> dict[str, list[Any]]:
+        """The fields and settings that differ from layer to layer, with their values."""
+        known = self.fields() | registry.settings_of(*self.kinds)
+        values = {name: known[name].by_layer(name, x) for name, x in (self.to_dict() | dict(self.settings)).items()}
+        return {name: pattern for name, pattern in values.items() if len(pattern) > 1}
+
+    @property
+    def period(self) -> int:
+        """After how many layers all patterns repeat, or the layers end."""
+        return min(math.lcm(*map(len, self.patterns.values())), max(self.encoder_layers, self.decoder_layers))
+
+    @functools.cached_property
+    def layers(self) -> tuple["ModelConfig", ...]:
+        """The layers of one period, each as a config without patterns."""
+
+        def one(number: int) -> "ModelConfig":
+            values = {name: pattern[number % len(pattern)] for name, pattern in self.patterns.items()}
+            own: Any = dict(self.settings) | {name: values.pop(name) for name in list(values) if "." in name}
+            return dataclasses.replace(self, **values, settings=own)
+
+        return tuple(map(one, range(self.period))) if self.patterns else (self,)
+
+    def layer(self, number: int) -> "ModelConfig":
+        """The config of one layer, counted from 0 in the encoder and in the decoder alike."""
+        return self.layers[number % len(self.layers)]
 
     @property
     def key_size(self) -> int:
@@ -79,6 +141,11 @@ class ModelConfig(Group):
         return self.num_kv_heads or self.num_heads
 
     @property
+    def init_scheme(self) -> str:
+        """`init` under a name that a Flax module's field can have."""
+        return self.init
+
+    @property
     def has_encoder(self) -> bool:
         return self.encoder_layers > 0
 
@@ -88,10 +155,21 @@ class ModelConfig(Group):
 
     def spelt_out(self) -> dict[str, Any]:
         """Every field, with `0` and `auto` replaced by what they stand for."""
-        sizes = {"d_k": self.key_size, "d_v": self.value_size, "num_kv_heads": self.kv_heads}
-        return dataclasses.asdict(self) | sizes | {"final_norm": "on" if self.has_final_norm else "off"}
+        sizes = {"d_k": "key_size", "d_v": "value_size", "num_kv_heads": "kv_heads"}
+        spelt = {name: join_pattern([getattr(one, size) for one in self.layers]) for name, size in sizes.items()}
+        ends = {self.layer(depth - 1).has_final_norm for depth in (self.encoder_layers, self.decoder_layers) if depth}
+        return self.to_dict() | spelt | {"final_norm": "auto" if len(ends) > 1 else "on" if ends.pop() else "off"}
 
     def check(self) -> None:
+        for name, pattern in self.patterns.items():
+            require(
+                len(pattern) <= self.period,
+                f"The pattern of {name if '.' in name else self.flag_prefix + name} has {len(pattern)} values, "
+                f"and the model only {self.period} layers.",
+                "Shorten the pattern, or add layers.",
+            )
+        if self.layers[0] is not self:  # Each layer has checked itself.
+            return
         require(
             (self.d_k and self.d_v) or self.d_model % self.num_heads == 0,
             f"model.num_heads={self.num_heads} does not divide model.d_model={self.d_model}.",

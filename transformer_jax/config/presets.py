@@ -1,5 +1,6 @@
 """Named starting points. Each is a set of changes to the defaults, which are the paper's base model and recipe."""
 
+import dataclasses
 from typing import Any
 
 from transformer_jax.config.tree import Config
@@ -114,34 +115,9 @@ PRESETS: dict[str, Preset] = {
     "gpt3-175b": _gpt3(96, 12288, 96, 1536, 0.6e-4),
 }
 
-# Values that presets have in earlier releases. Whoever tunes a preset adds its released values here.
-_EARLIER: dict[str, dict[str, list[Any]]] = {
-    "multi30k": {
-        "model.dropout": [0.15],
-        "train.steps": [1650, 2200],
-        "train.learning_rate": [0.005],
-        "train.muon_rate_ratio": [3.0],
-        "train.weight_decay": [0.05, 0.1],
-        "train.eval_every": [550],
-        "train.checkpoint_every": [275],
-        "decode.length_penalty": [1.0],
-    }
-}
-
 
 def preset(name: str) -> Config:
     """The config that `--preset=NAME` starts from."""
     if name not in PRESETS:
         raise UserError(f"There is no preset {name!r}.", suggest(name, PRESETS))
-    return Config.from_dict(PRESETS[name])
-
-
-def earlier_values(config: Config, saved: Config) -> dict[str, Any]:
-    """The values that `saved` took from an earlier release of a preset, so that the same command still resumes it."""
-    now, before = config.flat(), saved.flat()
-    return {
-        field: before[field]
-        for name, fields in _EARLIER.items()
-        for field, values in fields.items()
-        if field not in config.explicit and before[field] in values and now[field] == preset(name).flat()[field]
-    }
+    return dataclasses.replace(Config.from_dict(PRESETS[name]), preset=name)

@@ -1,11 +1,24 @@
 """The settings of a run beside the architecture: data, training, decoding and devices."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from transformer_jax.config.fields import Group, require, setting
+from transformer_jax.config import registry
+from transformer_jax.config.fields import Affects, require, setting
+from transformer_jax.config.group import Group, Settings
+
+T = TypeVar("T")
 
 FILE_FIELDS = tuple(f"{split}_{side}" for split in ("train", "dev", "test") for side in ("source", "target", "text"))
+
+
+def _incidental(default: T, help: str, **facts: Any) -> T:
+    return setting(default, help, Affects.NOTHING, **facts)
+
+
+def _file(split: str, help: str) -> str:
+    affects = Affects.SCORES if split == "test" else Affects.TRAINING
+    return setting("", help, affects, local=True, shared=split != "train")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,23 +30,25 @@ class DataConfig(Group):
     corpus: Literal["files", "demo", "multi30k", "multi30k-tokenized", "shakespeare"] = setting(
         "files", "A named corpus. Files named by flags replace it as a whole. demo is synthetic."
     )
-    dir: str = setting("", "Where the named corpus lies, or is downloaded to.", may_change=True)
-    cache_dir: str = setting("", "Where tokenized text is kept. Default: in the run folder.", may_change=True)
-    train_source: str = setting("", "Training sentences to translate from, or a table with both sides.")
-    train_target: str = setting("", "Their translations.")
-    dev_source: str = setting("", "Dev sentences, on which the best checkpoint is chosen.")
-    dev_target: str = setting("", "Their translations.")
-    test_source: str = setting("", "Test sentences, on which a study is scored.", may_change=True)
-    test_target: str = setting("", "Their translations.", may_change=True)
-    train_text: str = setting("", "Training text of a language model.")
-    dev_text: str = setting("", "Dev text of a language model.")
-    test_text: str = setting("", "Test text, on which a study is scored.", may_change=True)
+    dir: str = _incidental("", "Where the named corpus lies, or is downloaded to.", local=True)
+    cache_dir: str = _incidental("", "Where tokenized text is kept. Default: in the run folder.", local=True)
+    train_source: str = _file("train", "Training sentences to translate from, or a table with both sides.")
+    train_target: str = _file("train", "Their translations.")
+    dev_source: str = _file("dev", "Dev sentences, on which the best checkpoint is chosen.")
+    dev_target: str = _file("dev", "Their translations.")
+    test_source: str = _file("test", "Test sentences, on which a study is scored.")
+    test_target: str = _file("test", "Their translations.")
+    train_text: str = _file("train", "Training text of a language model.")
+    dev_text: str = _file("dev", "Dev text of a language model.")
+    test_text: str = _file("test", "Test text, on which a study is scored.")
     source_column: str = setting("", "Name or number (from 1) of a table's source column.")
     target_column: str = setting("", "Name or number (from 1) of a table's target or text column.")
     encoding: str = setting("utf-8", "Of files that have no byte-order mark.")
     documents: Literal["file", "paragraph", "line"] = setting("file", "What one document of plain text is.")
-    tokenizer: Literal["bpe", "unigram", "char"] = setting("bpe", "The kind of SentencePiece model.")
-    vocab_size: int = setting(37000, "Most pieces that the tokenizer may have.", low=8, high=1_000_000)
+    tokenizer: Literal["bpe", "unigram", "char"] = setting("bpe", "The kind of SentencePiece model.", Affects.FUNCTION)
+    vocab_size: int = setting(
+        37000, "Most pieces that the tokenizer may have.", Affects.FUNCTION, low=8, high=1_000_000
+    )
     max_length: int = setting(256, "Tokens in a packed row: the longest pair, or the context.", low=2, high=1 << 20)
 
 
@@ -42,36 +57,54 @@ class TrainConfig(Group):
     """The recipe. The defaults are the paper's."""
 
     flag_prefix = "train."
+    kinds = (*registry.TRAIN_KINDS, "metric")
 
-    steps: int = setting(100_000, "Updates in all. Raise it to extend a finished run.", low=1, may_change=True)
-    seed: int = setting(0, "Decides the initial weights, the batches and dropout.", high=2**31 - 1)
-    batch_tokens: int = setting(25_000, "Target tokens in one update over all devices, padding included.", low=1)
-    micro_batch_tokens: int = setting(
-        0, "Most tokens that a device handles at once; gradients accumulate. 0: by platform.", may_change=True
+    steps: int = setting(
+        100_000, "Updates in all. Raise it to extend a finished run.", Affects.STOPPING, low=1, traced=True
     )
-    optimizer: Literal["adam", "adamw", "muon"] = setting("adam", "muon: Muon for matrices, AdamW for the rest.")
-    learning_rate: float = setting(0.0, "The peak rate. 0: the paper's, (d_model * warmup_steps)^-0.5.")
-    muon_rate_ratio: float = setting(3.0, "Muon's rate as a multiple of train.learning_rate.")
-    schedule: Literal["inverse_sqrt", "cosine", "linear", "constant"] = setting("inverse_sqrt", "After the warm-up.")
-    warmup_steps: int = setting(4000, "Steps over which the rate rises to its peak.")
-    final_rate_ratio: float = setting(0.0, "Where cosine and linear decay end, as a share of the peak.", high=1)
-    beta1: float = setting(0.9, "Adam's decay of the mean gradient.", high=0.999999)
-    beta2: float = setting(0.98, "Adam's decay of the mean squared gradient.", high=0.999999)
-    epsilon: float = setting(1e-9, "Added to Adam's denominator.", low=1e-30)
-    weight_decay: float = setting(0.0, "On matrices and embeddings, under adamw and muon. adam has none.")
+    seed: int = setting(
+        0, "Decides the initial weights, the batches and dropout.", high=2**31 - 1, traced=True, shared=True
+    )
+    batch_tokens: int = setting(25_000, "Target tokens in one update over all devices, padding included.", low=1)
+    micro_batch_tokens: int = _incidental(
+        0, "Most tokens that a device handles at once; gradients accumulate. 0: by platform."
+    )
+    optimizer: str = setting("adam", "muon: Muon for matrices, AdamW for the rest.", kind="optimizer")
+    learning_rate: float = setting(0.0, "The peak rate. 0: the paper's, (d_model * warmup_steps)^-0.5.", traced=True)
+    muon_rate_ratio: float = setting(
+        3.0, "Muon's rate as a multiple of train.learning_rate.", traced=True, read_by="optimizer"
+    )
+    schedule: str = setting("inverse_sqrt", "After the warm-up.", kind="schedule")
+    warmup_steps: int = setting(4000, "Steps over which the rate rises to its peak.", traced=True)
+    final_rate_ratio: float = setting(
+        0.0, "Where cosine and linear decay end, as a share of the peak.", high=1, traced=True, read_by="schedule"
+    )
+    beta1: float = setting(0.9, "Adam's decay of the mean gradient.", high=0.999999, read_by="optimizer")
+    beta2: float = setting(0.98, "Adam's decay of the mean squared gradient.", high=0.999999, read_by="optimizer")
+    epsilon: float = setting(1e-9, "Added to Adam's denominator.", low=1e-30, read_by="optimizer")
+    weight_decay: float = setting(
+        0.0, "On matrices and embeddings. adam has none. See muon.decay too.", traced=True, read_by="optimizer"
+    )
     clip_norm: float = setting(0.0, "Largest global norm of the gradient. 0: no clipping.")
-    label_smoothing: float = setting(0.1, "Share of the target spread evenly over the vocabulary.", high=0.99)
+    label_smoothing: float = setting(
+        0.1, "Share of the target spread evenly over the vocabulary.", high=0.99, read_by="objective"
+    )
     init_from: str = setting("", "A model to fine-tune. It brings its architecture and its tokenizer.")
 
-    log_every: int = setting(100, "Steps between rows of metrics.jsonl.", low=1, may_change=True)
-    eval_every: int = setting(1500, "Steps between dev evaluations. 0: only at the end.", may_change=True)
-    bleu_sentences: int = setting(512, "Dev sentences translated greedily for dev BLEU. 0: none.", may_change=True)
-    checkpoint_every: int = setting(1500, "Steps between checkpoints. 0: only at the end.", may_change=True)
-    keep_checkpoints: int = setting(2, "Recent checkpoints kept beside the best.", low=1, may_change=True)
+    log_every: int = _incidental(100, "Steps between rows of metrics.jsonl.", low=1)
+    eval_every: int = setting(1500, "Steps between dev evaluations. 0: only at the end.", Affects.STOPPING)
+    bleu_sentences: int = _incidental(512, "Dev sentences translated greedily for dev BLEU. 0: none.")
+    checkpoint_every: int = setting(1500, "Steps between checkpoints. 0: only at the end.", Affects.STOPPING)
+    keep_checkpoints: int = _incidental(2, "Recent checkpoints kept beside the best.", low=1)
     average_last: int = setting(
-        0, "The run stands for the mean of its last N checkpoints. 0: for the best on dev loss.", may_change=True
+        0, "The run stands for the mean of its last N checkpoints. 0: for the best on dev loss.", Affects.STOPPING
     )
-    profile_steps: int = setting(0, "Record a profile of this many steps, after the first three.", may_change=True)
+    profile_steps: int = _incidental(0, "Record a profile of this many steps, after the first three.")
+
+    objective: str = setting("cross_entropy", "What training minimises. Dev loss is always plain.", kind="objective")
+    allow_changed_plugins: bool = _incidental(False, "Resume a run although a plugin's code has changed.")
+    check_memory: bool = _incidental(True, "Refuse a model that by the plan's estimate cannot fit in memory.")
+    settings: Settings = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +113,17 @@ class DecodeConfig(Group):
 
     flag_prefix = "decode."
 
-    beam_size: int = setting(4, "Hypotheses kept at each step. 1 is greedy.", low=1, high=256, may_change=True)
+    beam_size: int = setting(4, "Hypotheses kept at each step. 1 is greedy.", Affects.SCORES, low=1, high=256)
     length_penalty: float = setting(
-        0.6, "Scores are divided by ((5 + length) / 6) to this power.", high=10, may_change=True
+        0.6, "Scores are divided by ((5 + length) / 6) to this power.", Affects.SCORES, high=10
     )
-    extra_length: int = setting(50, "Most tokens by which an output may exceed its input.", high=4096, may_change=True)
-    prefix: str = setting("", "Put before each source sentence, in training too, as T5 needs.")
-    start_prompts: bool = setting(True, "Put the start token before a language model's prompt.", may_change=True)
+    extra_length: int = setting(50, "Most tokens by which an output may exceed its input.", Affects.SCORES, high=4096)
+    prefix: str = setting("", "Put before each source sentence, in training too, as T5 needs.", inherited=True)
+    start_prompts: bool = setting(
+        True, "Put the start token before a language model's prompt.", Affects.SCORES, inherited=True
+    )
     bleu_tokenizer: Literal["13a", "none", "intl", "char", "zh"] = setting(
-        "13a", "sacreBLEU's tokenizer. none: for text that is tokenized already.", may_change=True
+        "13a", "sacreBLEU's tokenizer. none: for text that is tokenized already.", Affects.SCORES, shared=True
     )
 
 
@@ -98,14 +133,14 @@ class ParallelConfig(Group):
 
     flag_prefix = "parallel."
 
-    strategy: Literal["pmap", "mesh"] = setting("pmap", "pmap copies the model; mesh can shard it.", may_change=True)
-    fsdp: int = setting(1, "Devices over which a mesh shards the weights.", low=1, may_change=True)
-    tensor: int = setting(1, "Devices over which a mesh splits each matrix product.", low=1, may_change=True)
-    cpu_devices: int = setting(0, "Devices to split the CPU into. 0: one a core, up to 8.", high=256, may_change=True)
-    coordinator: str = setting("", "HOST:PORT of process 0, to work on several hosts.", may_change=True)
-    num_processes: int = setting(1, "Processes in all.", low=1, may_change=True)
-    process_id: int = setting(0, "This process's number, from 0.", may_change=True)
-    detect_cluster: bool = setting(False, "Let JAX find the hosts of a TPU pod or a Slurm job.", may_change=True)
+    strategy: Literal["pmap", "mesh"] = _incidental("pmap", "pmap copies the model; mesh can shard it.")
+    fsdp: int = _incidental(1, "Devices over which a mesh shards the weights.", low=1)
+    tensor: int = _incidental(1, "Devices over which a mesh splits each matrix product.", low=1)
+    cpu_devices: int = _incidental(0, "Devices to split the CPU into. 0: one a core, up to 8.", high=256)
+    coordinator: str = _incidental("", "HOST:PORT of process 0, to work on several hosts.", local=True)
+    num_processes: int = _incidental(1, "Processes in all.", low=1)
+    process_id: int = _incidental(0, "This process's number, from 0.", local=True)
+    detect_cluster: bool = _incidental(False, "Let JAX find the hosts of a TPU pod or a Slurm job.")
 
     def check(self) -> None:
         require(

@@ -4,19 +4,21 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from transformer_jax.config.fields import parse, require
+from transformer_jax.config import registry
+from transformer_jax.config.fields import Setting, require
+from transformer_jax.config.group import Group
 from transformer_jax.config.model import ModelConfig
 from transformer_jax.config.run import FILE_FIELDS, DataConfig, DecodeConfig, ParallelConfig, TrainConfig
 from transformer_jax.errors import UserError, suggest
 
-GROUPS = {
+GROUPS: dict[str, type[Group]] = {
     "model": ModelConfig,
     "data": DataConfig,
     "train": TrainConfig,
     "decode": DecodeConfig,
     "parallel": ParallelConfig,
 }
-FIELDS = {f"{group}.{field.name}": field for group, kind in GROUPS.items() for field in dataclasses.fields(kind)}
+FIELDS = {f"{group}.{name}": field for group, kind in GROUPS.items() for name, field in kind.fields().items()}
 DEFAULT_LENGTH_LIMIT = 1024
 
 
@@ -35,6 +37,7 @@ class Config:
     parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
     # The names set through `override`. A model to fine-tune supplies only the others.
     explicit: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    preset: str = dataclasses.field(default="", compare=False, repr=False)  # The one that it began as, if any.
 
     def __post_init__(self) -> None:
         require(
@@ -49,25 +52,44 @@ class Config:
         # Files named for training replace the preset's corpus as a whole, its dev and test sets too.
         if any(values.get(f"data.{name}") for name in FILE_FIELDS if name.startswith("train")):
             values.setdefault("data.corpus", "files")
-        settings = self.flat() | values
-        groups: dict[str, Any] = {
-            group: kind(**{field.name: settings[f"{group}.{field.name}"] for field in dataclasses.fields(kind)})
-            for group, kind in GROUPS.items()
-        }
-        return Config(**groups, explicit=self.explicit | set(changes))
+        return self._with(self.flat() | values, self.explicit | set(changes))
+
+    def _with(self, values: dict[str, Any], explicit: frozenset[str]) -> "Config":
+        groups: dict[str, Any] = {}
+        for group, kind in GROUPS.items():
+            fields = {name: values[f"{group}.{name}"] for name in kind.fields()}
+            if kind.kinds:
+                fields["settings"] = {
+                    flag: values[flag] for flag in registry.settings_of(*kind.kinds) if flag in values
+                }
+            groups[group] = kind(**fields)
+        return Config(**groups, explicit=explicit, preset=self.preset)
 
     def flat(self) -> dict[str, Any]:
-        """Every field by its dotted name."""
-        return {f"{group}.{name}": value for group, fields in self.to_dict().items() for name, value in fields.items()}
+        """Every field, and every setting of its components, by dotted name."""
+        return _dotted(self.to_dict())
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        return {group: dataclasses.asdict(getattr(self, group)) for group in GROUPS}
+        own = dict(self.model.settings + self.train.settings)
+        return {group: getattr(self, group).to_dict() for group in GROUPS} | ({"components": own} if own else {})
 
     @classmethod
     def from_dict(cls, groups: Mapping[str, Mapping[str, Any]]) -> "Config":
         """The inverse of `to_dict`. A field that is absent takes its default."""
-        values = {f"{group}.{name}": value for group in GROUPS for name, value in groups.get(group, {}).items()}
-        return dataclasses.replace(cls().override(values), explicit=frozenset())
+        return dataclasses.replace(cls().override(_dotted(groups)), explicit=frozenset())
+
+    def components(self) -> list[registry.Component]:
+        """Those that the model and the recipe are made of."""
+        return self.model.components() + self.train.components()
+
+    def stray_settings(self) -> list[str]:
+        """The settings that it holds of components that it does not use."""
+        used = {flag for one in self.components() + registry.every("metric") for flag in one.settings}
+        return sorted((self.flat().keys() | self.explicit) - FIELDS.keys() - used)
+
+    def without_strays(self) -> "Config":
+        strays = set(self.stray_settings())
+        return self._with({n: value for n, value in self.flat().items() if n not in strays}, self.explicit - strays)
 
     def sized(self, vocab_size: int = 0) -> "Config":
         """A copy whose model knows the sizes of its tables. The vocabulary defaults to `data.vocab_size`."""
@@ -95,16 +117,34 @@ class Config:
         return max(1, self.train.batch_tokens // self.data.max_length)
 
 
+def _dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    fields = {f"{group}.{name}": value for group in GROUPS for name, value in groups.get(group, {}).items()}
+    return fields | dict(groups.get("components", {}))
+
+
+def all_settings() -> dict[str, Setting]:
+    """The fields, and the settings of every component that is registered by now."""
+    return FIELDS | registry.settings_of()
+
+
+def setting_named(name: str) -> Setting:
+    known = FIELDS if name in FIELDS else all_settings()
+    if name not in known:
+        raise UserError(f"There is no setting {name}.", suggest(name, known))
+    return known[name]
+
+
 def parse_value(name: str, value: Any) -> Any:
-    if name not in FIELDS:
-        raise UserError(f"There is no setting {name}.", suggest(name, FIELDS))
-    return parse(name, FIELDS[name], value) if isinstance(value, str) else value
+    field = setting_named(name)
+    return field.parse(name, value) if isinstance(value, str) else value
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The fields in which two configs differ, each with its old and its new value."""
+    """The settings in which two configs differ, each with its old and its new value."""
     before, after = old.flat(), new.flat()
-    return {name: (before[name], after[name]) for name in FIELDS if before[name] != after[name]}
+    defaults = {name: setting_named(name).default for name in before.keys() ^ after.keys()}
+    before, after = before | {n: x for n, x in defaults.items() if n not in before}, defaults | after
+    return {name: (before[name], after[name]) for name in before if before[name] != after[name]}
 
 
 def describe(changes: Mapping[str, tuple[Any, Any]]) -> str:

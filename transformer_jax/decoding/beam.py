@@ -35,6 +35,7 @@ class Beams(NamedTuple):
     tokens: Int[Array, "batch beams slots+1"]
     log_probabilities: Float[Array, "batch beams"]
     visible: Bool[Array, "batch beams slots"]
+    parents: Int[Array, "batch beams"]  # The beam that each came from at the last step.
     finished_tokens: Int[Array, "batch beams slots+1"]
     finished_scores: Float[Array, "batch beams"]  # Best first.
 
@@ -49,7 +50,8 @@ def begin(limits: Int[Array, " batch"], beams: int, slots: int, start_id: Array 
     shape = len(limits), beams
     tokens, nothing = jnp.full((*shape, slots + 1), start_id, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32)
     steps, visible = jnp.zeros(len(limits), jnp.int32), jnp.zeros((*shape, slots), bool)
-    return Beams(steps, limits, limits < 0, tokens, nothing.at[:, 0].set(0), visible, tokens, nothing)
+    parents = jnp.zeros(shape, jnp.int32)
+    return Beams(steps, limits, limits < 0, tokens, nothing.at[:, 0].set(0), visible, parents, tokens, nothing)
 
 
 def _take(x: Array, beams: Int[Array, "batch k"]) -> Array:
@@ -103,13 +105,19 @@ def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rule
         tokens=jnp.where(newest, _take(tokens, going)[..., None], _take(state.tokens, parents)),
         log_probabilities=alive,
         visible=_take(state.visible, parents),
+        parents=parents,
         finished_tokens=_take(pool, kept),
         finished_scores=finished_scores,
     )
 
 
-def search(step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: Array | int = 0) -> tuple[Beams, Any]:
-    """Goes on until at most `leave` sentences are open, or one of them runs out of slots."""
+def search(
+    step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: Array | int = 0, own_caches: bool = False
+) -> tuple[Beams, Any]:
+    """Goes on until at most `leave` sentences are open, or one of them runs out of slots.
+
+    With `own_caches`, the cache's arrays are [batch beams ...], and a beam takes over that of its parent.
+    """
     _, beams, slots = state.visible.shape
 
     def is_open(carry: tuple[Beams, Any]) -> Array:
@@ -124,6 +132,7 @@ def search(step: StepFunction, state: Beams, cache: Any, rules: Rules, leave: Ar
         positions = jnp.broadcast_to(jnp.where(state.done, 0, state.steps)[:, None], places.shape)
         tokens = jnp.take_along_axis(state.tokens, positions[..., None], axis=2)[..., 0]
         logits, cache = step(cache, tokens, positions, places, visible)
-        return advance(state._replace(visible=visible), logits, rules), cache
+        state = advance(state._replace(visible=visible), logits, rules)
+        return state, jax.tree.map(lambda x: _take(x, state.parents) if own_caches and x.ndim else x, cache)
 
     return jax.lax.while_loop(is_open, one_step, (state, cache))

@@ -16,8 +16,9 @@ from transformer_jax.config.fields import require
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights, bucket, by_length
 from transformer_jax.decoding.sampling import Sampling, sample
+from transformer_jax.model.caches import empty_cache
 from transformer_jax.model.inputs import Cache, Sequences
-from transformer_jax.model.transformer import Transformer, empty_cache
+from transformer_jax.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def _continue(
             windows = [text[start:] for text, start in zip(texts, now, strict=True)]
             new = Sequences.from_lists(windows + [[]] * padding, bucket(max(map(len, windows))))
             starts, free_slots = now, bucket(min(most, context), least=64)
-            cache = empty_cache(runtime.model.config, len(new.tokens), new.tokens.shape[1] + free_slots)
+            rows_in_all, length = new.tokens.shape
+            cache = empty_cache(runtime.model.config, rows_in_all, length + free_slots, runtime.reads_again)
         else:
             new = Sequences.from_lists([text[-1:] for text in texts] + [[]] * padding)
             new.positions[: len(rows), 0] = [len(text) - 1 - start for text, start in zip(texts, now, strict=True)]

@@ -1,7 +1,7 @@
 """The compiled side of translation: a pool of sentences under search, whose rows are filled and emptied one by one."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from jaxtyping import Array, Int
 from transformer_jax.config import ModelConfig
 from transformer_jax.decoding import beam
 from transformer_jax.decoding.runtime import Weights
+from transformer_jax.model.caches import empty_cache, empty_memory, keeps_state
 from transformer_jax.model.inputs import Cache, KeyValue, Memory, Sequences
-from transformer_jax.model.transformer import Transformer, empty_cache
+from transformer_jax.model.transformer import Transformer
 
 
 class Shape(NamedTuple):
@@ -20,6 +21,7 @@ class Shape(NamedTuple):
     rows: int
     beams: int
     width: int
+    reads_again: bool = False
 
     @property
     def slots(self) -> int:
@@ -33,12 +35,22 @@ class Pool(NamedTuple):
     memory: Memory
 
 
+def _has_own_caches(config: ModelConfig, reads_again: bool) -> bool:
+    """Beams can share slots, but not a state or a text to read again."""
+    return reads_again or keeps_state(config)
+
+
+def _split_rows(tree: Any, beams: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, beams, *x.shape[1:]) if x.ndim else x, tree)
+
+
 def _vacant(config: ModelConfig, shape: Shape) -> Pool:
-    source = empty_cache(config, shape.rows, shape.width)
+    own_caches = _has_own_caches(config, shape.reads_again)
+    cache = empty_cache(config, shape.rows * (shape.beams if own_caches else 1), shape.slots, shape.reads_again)
     return Pool(
         beam.begin(jnp.full(shape.rows, -1, jnp.int32), shape.beams, shape.slots, start_id=0),
-        empty_cache(config, shape.rows, shape.slots),
-        Memory(jnp.zeros((shape.rows, shape.width, 0), config.dtype), source.segments, source.layers),
+        _split_rows(cache, shape.beams) if own_caches else cache,
+        empty_memory(config, shape.rows, shape.width),
     )
 
 
@@ -102,4 +114,18 @@ def proceed(model: Transformer, weights: Weights, pool: Pool, rules: beam.Rules,
         )
         return bound.logits(hidden), written
 
-    return Pool(*beam.search(step, pool.beams, pool.cache, rules, leave), pool.memory)
+    if not _has_own_caches(model.config, reads_again=pool.cache.tokens is not None):
+        return Pool(*beam.search(step, pool.beams, pool.cache, rules, leave), pool.memory)
+
+    beams = pool.beams.tokens.shape[1]
+    memory = jax.tree.map(lambda x: jnp.repeat(x, beams, axis=0), pool.memory)
+
+    def step_each_beam(cache: Cache, tokens: Array, positions: Array, *_: Array) -> tuple[Array, Cache]:
+        """Each beam is a row of its own. A token's slot is its position, so the causal mask hides what is stale."""
+        bound, places = model.bind(weights.variables), positions.reshape(-1, 1)
+        cache = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]) if x.ndim else x, cache)._replace(places=places)
+        target = Sequences(tokens.reshape(-1, 1), jnp.ones_like(places), places)
+        hidden, written = bound.decode(target, memory, cache, ablation=weights.ablation)
+        return _split_rows((bound.logits(hidden[:, 0]), written), beams)
+
+    return Pool(*beam.search(step_each_beam, pool.beams, pool.cache, rules, leave, own_caches=True), pool.memory)

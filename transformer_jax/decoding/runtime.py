@@ -3,6 +3,8 @@
 import concurrent.futures
 import copy
 import dataclasses
+import functools
+import logging
 import queue
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -10,12 +12,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from transformer_jax.decoding import drift
 from transformer_jax.decoding.gates import gates_without
 from transformer_jax.errors import UserError
-from transformer_jax.model.parameters import roles, to_variables
+from transformer_jax.model.caches import can_cache
+from transformer_jax.model.parameters import to_variables
 from transformer_jax.model.transformer import Ablation, Transformer
 from transformer_jax.parallel.hosts import share_out
 from transformer_jax.storage.description import Bundle, start_id
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,7 +30,10 @@ MAX_BATCH_SIZE = 4096
 
 
 def _transpose_kernels(variables: Any) -> Any:
-    return jax.tree.map(lambda leaf, role: leaf.T if role == "matrix" else leaf, variables, roles(variables))
+    def one(path: Any, leaf: Any) -> Any:
+        return leaf.T if path[-1].key == "kernel" and leaf.ndim == 2 else leaf
+
+    return jax.tree.map_with_path(one, variables)
 
 
 class Weights(NamedTuple):
@@ -80,6 +89,20 @@ class Runtime:
             on_host = jax.tree.map(np.asarray, self.bundle.parameters)
             self._placed[device] = jax.device_put(_transpose_kernels(to_variables(on_host, self.model.config)), device)
         return Weights(self._placed[device], jax.device_put(self._ablation, device))
+
+    @functools.cached_property
+    def reads_again(self) -> bool:
+        """Whether decoding must read all tokens again at each step. A plugin's cache is tried before use."""
+        config = self.model.config
+        if not can_cache(config):
+            return True
+        is_plugged = any(component.plugin for component in config.components())
+        if drifts := is_plugged and bool(drift.drift(self.model, self.weights().variables).max() > drift.TOLERANCE):
+            logger.warning(
+                "With this plugin, cached decoding differs from the full forward pass. Every step now reads all tokens "
+                "again, which is right but slow. `transformer-jax check` says more."
+            )
+        return drifts
 
     def require_encoder(self, wanted: bool, job: str) -> None:
         if self.config.model.has_encoder != wanted:

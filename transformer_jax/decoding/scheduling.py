@@ -56,7 +56,7 @@ class Scheduler:
         self._packed_length = min(_PACKED_LENGTH, bucket(sum(len(source) for source, _ in sentences), _LEAST_WIDTH))
         self._places: collections.deque[tuple[int, int]] = collections.deque()  # Of the waiting that are encoded.
         self._seated: dict[int, _Sentence] = {}
-        self._shape = pool.Shape(0, beams, 0)
+        self._shape = pool.Shape(0, beams, 0, runtime.reads_again)
         self._pool: Any = None  # Until the first `_fit`.
         self._device = jax.tree.leaves(weights)[0].device
 

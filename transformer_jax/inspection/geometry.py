@@ -9,8 +9,8 @@ import numpy as np
 from transformer_jax.config.fields import require
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.inspection.words import readable, word_ends
+from transformer_jax.model.positions import acts_by
 from transformer_jax.ops.masks import distances
-from transformer_jax.ops.positions import POSITION_SCHEMES
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -58,18 +58,18 @@ def embeddings(runtime: Runtime, ids: np.ndarray, words: Sequence[str]) -> dict[
 
 
 def positions(runtime: Runtime, stack: str) -> dict[str, Any]:
-    """The model's own scheme, drawn by calling it."""
-    config, parameters = runtime.config.model, runtime.bundle.parameters[stack]
-    scheme, table = POSITION_SCHEMES[config.positions], jnp.asarray(parameters.get("positions", 0))
+    """The first layer's scheme, drawn by calling it."""
+    config = runtime.config.model.layer(0)
+    scheme, rotation = getattr(runtime.model.bind(runtime.weights().variables), stack).schemes()
     places = jnp.arange(min(_POSITIONS, config.max_positions))[None]
     drawn: dict[str, Any] = {"scheme": config.positions, "frequencies": None, "grid": None}
-    if scheme.embed:
-        drawn |= {"grid": scheme.embed(places, table, config)[0], "rows": "Position", "columns": "Feature"}
-    elif scheme.turn:
-        turned = scheme.turn(jnp.ones((1, 1, places.size, config.key_size)), places, config)[0, 0]
+    if acts_by("embed", config):
+        drawn |= {"grid": scheme.embed(places)[0], "rows": "Position", "columns": "Feature"}
+    elif acts_by("rotate", config):
+        turned = rotation.rotate(jnp.ones((1, config.num_heads, places.size, config.key_size)), places)[0, 0]
         drawn |= {"grid": turned, "rows": "Position", "columns": "Feature of a query that is all ones"}
-    elif scheme.bias:
-        bias = scheme.bias(distances(places[:, -1:], places[:, ::-1]), stack == "decoder", table, config)
+    elif acts_by("bias", config):
+        bias = scheme.bias(distances(places[:, -1:], places[:, ::-1]), stack == "decoder")
         drawn |= {"grid": bias[0, :, 0], "rows": "Head", "columns": "Distance back to the key"}
     if width := {"sinusoidal": config.d_model, "rotary": config.key_size}.get(config.positions):
         drawn["frequencies"] = (config.position_base ** (-np.arange(0, width, 2) / width)).tolist()

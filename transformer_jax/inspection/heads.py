@@ -42,7 +42,7 @@ def rank_heads(runtime: Runtime, score: Scorer) -> dict[str, Any]:
     for kind, depth in attention_depths(runtime.config.model).items():
         for layer in range(depth):
             logger.info(f"Masking the heads of {kind}.{layer}, on {len(whole):,} tokens.")
-            for head in range(runtime.config.model.num_heads):
+            for head in range(runtime.config.model.layer(layer).num_heads):
                 name = f"{kind}.{layer}.{head}"
                 loss = -math.fsum(value for row in score(runtime.without([name])) for value in row) / len(whole)
                 heads.append(
@@ -56,7 +56,9 @@ def grids(ranking: dict[str, Any]) -> dict[str, np.ndarray]:
     found = {}
     for kind in ("encoder", "decoder", "cross"):
         if cells := sorted((h["layer"], h["head"], h["change"]) for h in ranking["heads"] if h["kind"] == kind):
-            found[kind] = np.array([change for *_, change in cells]).reshape(cells[-1][0] + 1, -1)
+            layers, heads, changes = zip(*cells, strict=True)
+            found[kind] = np.zeros((max(layers) + 1, max(heads) + 1))  # A layer with fewer heads has zeros at its end.
+            found[kind][layers, heads] = changes
     return found
 
 

@@ -21,6 +21,7 @@ from transformer_jax.files import PathLike, whole_file
 from transformer_jax.inspection.page import render
 from transformer_jax.inspection.words import readable
 from transformer_jax.model.inputs import Sequences
+from transformer_jax.model.parameters import depths
 from transformer_jax.model.transformer import Transformer
 
 MAX_TOKENS = 512
@@ -85,13 +86,19 @@ def _forward(model: Transformer, weights: Weights, target: Sequences, source: Se
         {"logits": logits[0], "probabilities": jax.nn.softmax(logits[0])},
         dict[str, dict[int, jax.Array]](),
     )
-    for (stack, *path), (value,) in flatten_dict(sown["intermediates"]).items():
-        value = value[0, 0] if path[-1] == "mask" else value[0].astype(jnp.float32)
+    for (stack, *path), (*_, value) in flatten_dict(sown["intermediates"]).items():
+        value = value[0, 0] if path[-1] == "mask" else jnp.atleast_1d(value)[0].astype(jnp.float32)
         if path[0].startswith("layer_"):
             layers.setdefault(".".join([stack, *path[1:]]), {})[int(path[0].removeprefix("layer_"))] = value
         else:
             arrays[".".join([stack, *path])] = value
-    return arrays | {name: jnp.stack([by_layer[n] for n in sorted(by_layer)]) for name, by_layer in layers.items()}
+    for name, by_layer in layers.items():
+        stack, _, rest = name.partition(".")
+        if len(by_layer) == depths(model.config)[stack] and len({x.shape for x in by_layer.values()}) == 1:
+            arrays[name] = jnp.stack([by_layer[number] for number in sorted(by_layer)])
+        else:  # Layers that differ are named one by one.
+            arrays |= {f"{stack}.{number}.{rest}": value for number, value in by_layer.items()}
+    return arrays
 
 
 def _ids(runtime: Runtime, text: str, target: str | None, options: DecodeConfig) -> dict[str, Ids]:

@@ -1,89 +1,100 @@
-"""Multi-head attention (Vaswani et al. 2017, section 3.2.2)."""
+"""Multi-head attention (Vaswani et al. 2017, section 3.2.2): what self-attention and cross-attention share."""
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
 from transformer_jax.config import ModelConfig
-from transformer_jax.model.inputs import KeyValue, View
-from transformer_jax.model.layers import Norm, Projection
+from transformer_jax.model.building import build
+from transformer_jax.model.context import Bias, Context, Mask
+from transformer_jax.model.inputs import KeyValue, Stream
+from transformer_jax.model.positions import acts_by
+from transformer_jax.model.projection import Projection
 from transformer_jax.ops import kernels
 from transformer_jax.ops.attention import attention_scores, attention_weights, merge_heads, mix_values, split_heads
-from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout
-from transformer_jax.ops.positions import POSITION_SCHEMES
 from transformer_jax.ops.recomputing import recomputed
 
 # From this many scores a head, the backward pass computes them again rather than keep those of every layer.
 _RECOMPUTE_FROM = 1024 * 1024
 
 
-class Attention(nn.Module):
-    """Self-attention, or cross-attention when the view has a memory."""
-
+class MultiHeadAttention(nn.Module):
     config: ModelConfig
-    causal: bool = False
 
     def setup(self) -> None:
         config = self.config
-        self.query = Projection(config, config.num_heads * config.key_size)
-        self.key = Projection(config, config.kv_heads * config.key_size)
-        self.value = Projection(config, config.kv_heads * config.value_size)
-        self.output = Projection(config, config.d_model)
+        self.query = Projection(config, config.num_heads * config.key_size, ("embed", "heads"))
+        self.key = Projection(config, config.kv_heads * config.key_size, ("embed", "heads"))
+        self.value = Projection(config, config.kv_heads * config.value_size, ("embed", "heads"))
+        self.output = Projection(config, config.d_model, ("heads", "embed"))
         if config.qk_norm:
-            self.query_norm, self.key_norm = Norm(config), Norm(config)
+            self.query_norm, self.key_norm = build("norm", config), build("norm", config)
 
-    def project(self, x: Float[Array, "batch k d_model"]) -> KeyValue:
+    def queries(self, x: Stream) -> Float[Array, "batch heads q d_k"]:
+        query = split_heads(self.query(x), self.config.num_heads)
+        return self.query_norm(query).astype(x.dtype) if self.config.qk_norm else query
+
+    def keys_and_values(self, x: Stream) -> KeyValue:
         key, value = split_heads(self.key(x), self.config.kv_heads), split_heads(self.value(x), self.config.kv_heads)
-        return KeyValue(self.key_norm(key) if self.config.qk_norm else key, value)
+        return KeyValue(self.key_norm(key).astype(x.dtype) if self.config.qk_norm else key, value)
 
-    def __call__(
-        self,
-        x: Float[Array, "batch q d_model"],
-        view: View,
-        cached: KeyValue | None,
-        head_gates: Float[Array, " heads"] | None,
-        keys: RowKeys | None,
-    ) -> tuple[Float[Array, "batch q d_model"], KeyValue]:
-        """Returns the output, and the keys and values that it attended over."""
-        config = self.config
-        query = split_heads(self.query(x), config.num_heads)
-        if config.qk_norm:
-            query = self.query_norm(query)
-
-        if view.memory is not None:
-            key, value = cached or self.project(view.memory.hidden)
-        else:
-            key, value = self.project(x)
-            if turn := POSITION_SCHEMES[config.positions].turn:
-                query, key = turn(query, view.positions, config), turn(key, view.positions, config)
-            if cached is not None and view.slot is not None:
-                key, value = write(cached.key, key, view.slot, axis=2), write(cached.value, value, view.slot, axis=2)
-
-        mixed = self._attend(query, key, value, view, keys)
-        if head_gates is not None:
-            mixed *= head_gates[:, None, None].astype(mixed.dtype)
-        return self.output(merge_heads(mixed)), KeyValue(key, value)
-
-    def _attend(self, query: Array, key: Array, value: Array, view: View, keys: RowKeys | None) -> Array:
-        config = self.config
+    def attend(
+        self, query: Array, key: Array, value: Array, mask: Mask, bias: Bias, context: Context, source: Array | None
+    ) -> Float[Array, "batch heads q d_v"]:
+        """softmax(Q Kᵀ / √d_k + bias) V over the visible keys. `source` is their segments, in cross-attention."""
+        config, rng = self.config, context.rng()
         scale = config.key_size**-0.5 if config.attention_scale else 1.0
-        if config.attention_kernel == "splash" and view.slot is None:
-            key_segments, window = (view.memory.segments, 0) if view.memory else (None, config.window)
-            return kernels.splash_attention(query * scale, key, value, view.segments, key_segments, self.causal, window)
-        if config.attention_kernel == "cudnn" and view.slot is None:
-            return kernels.cudnn_attention(query * scale, key, value, view.mask)
+        kernel = config.attention_kernel if context._layer.cache is None else "xla"
+        if kernel == "splash":
+            causal, window = (context.causal, config.window) if source is None else (False, 0)
+            return kernels.splash_attention(query * scale, key, value, context.segments, source, causal, window)
+        if kernel == "cudnn":
+            return kernels.cudnn_attention(query * scale, key, value, mask)
 
-        def attend(query: Array, mask: Array, bias: Array | None, keys: RowKeys | None) -> tuple[Array, Array, Array]:
+        def attend(query: Array, mask: Mask, bias: Bias, rng: RowKeys | None) -> tuple[Array, Array, Array]:
             scores = attention_scores(query, key, scale)
             if bias is not None:
                 scores += bias
             weights = attention_weights(scores, mask)
-            return scores, weights, mix_values(dropout(weights, config.attention_dropout, keys), value)
+            return scores, weights, mix_values(dropout(weights, config.attention_dropout, rng), value)
 
         if query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM and not self.is_mutable_collection("intermediates"):
-            return recomputed(lambda *inputs: attend(*inputs)[2], query, view.mask, view.bias, keys)
-        scores, weights, mixed = attend(query, view.mask, view.bias, keys)
-        seen = {"queries": query, "keys": key, "values": value, "scores": scores, "weights": weights, "mask": view.mask}
+            return recomputed(lambda *inputs: attend(*inputs)[2], query, mask, bias, rng)
+        scores, weights, mixed = attend(query, mask, bias, rng)
+        seen = {"queries": query, "keys": key, "values": value, "scores": scores, "weights": weights, "mask": mask}
         for name, array in seen.items():
             self.sow("intermediates", name, array)
         return mixed
+
+
+class CrossAttention(MultiHeadAttention):
+    """The decoder's attention over the encoder's output. A block makes it with `name="cross_attention"`."""
+
+    def __call__(self, x: Stream, context: Context) -> Stream:
+        memory, mask, gates = context._stack.memory, context._stack.memory_mask, context._layer.gates
+        assert memory is not None and mask is not None, "There is no encoder: ask context.has_source first."
+        query = self.queries(x)
+        key, value = context._layer.projected_memory or self.keys_and_values(memory.hidden)
+        mixed = self.attend(query, key, value, mask, None, context, memory.segments)
+        if gates is not None and gates.cross_heads is not None:
+            mixed *= gates.cross_heads[: mixed.shape[1], None, None].astype(mixed.dtype)
+        return self.output(merge_heads(mixed))
+
+
+def kernel_obstacle(config: ModelConfig, platform: str) -> str | None:
+    """Why the config's kernel cannot serve this model on this platform, or None if it can."""
+    needed = {"splash": "tpu", "cudnn": "gpu"}.get(config.attention_kernel)
+    if needed is None:
+        return None
+    if platform != needed:
+        return f"it needs a {needed.upper()}"
+    if needed == "gpu" and config.dtype != "bfloat16":
+        return "it needs model.dtype=bfloat16"
+    for layer in config.layers:
+        if layer.attention_dropout:
+            return "it has no model.attention_dropout"
+        if acts_by("bias", layer):
+            return f"it cannot add the bias of model.positions={layer.positions}"
+        if needed == "gpu" and (layer.key_size != layer.value_size or layer.key_size % 8 or layer.key_size > 128):
+            return "it needs model.d_k = model.d_v, a multiple of 8 up to 128"
+    return None

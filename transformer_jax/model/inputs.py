@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
+
+Stream = Float[Array, "batch length d_model"]
 
 
 class Sequences(NamedTuple):
@@ -39,14 +41,25 @@ class KeyValue(NamedTuple):
     value: Float[Array, "batch kv_heads k d_v"]
 
 
-class Cache(NamedTuple):
-    """What a decoder has seen so far. New tokens go to the slots from `filled` on, or to `places` if it has those."""
+class LayerCache(NamedTuple):
+    """What one layer keeps while decoding: arrays with a slot for each token, and states that have none."""
 
-    layers: list[KeyValue]
+    slots: list[Float[Array, "batch heads slots width"]]
+    states: list[Any]
+
+
+class Cache(NamedTuple):
+    """What a decoder has seen so far. New tokens go to the slots from `filled` on, or to `places` if it has those.
+
+    A decoder that keeps nothing has `tokens` in place of `layers`, and reads them again at each step.
+    """
+
+    layers: list[LayerCache]
     segments: Int[Array, "batch slots"]
     positions: Int[Array, "batch slots"]
     filled: Int[Array, ""]
     places: Int[Array, "batch q"] | None = None
+    tokens: Int[Array, "batch slots"] | None = None
 
     @property
     def slot(self) -> Array:
@@ -67,14 +80,3 @@ class Gates(NamedTuple):
     self_heads: Float[Array, "layers heads"]
     cross_heads: Float[Array, "layers heads"] | None
     layers: Float[Array, " layers"]
-
-
-class View(NamedTuple):
-    """How the queries of one kind of attention see their keys. All layers of a stack share it."""
-
-    mask: Bool[Array, "batch 1 q k"]
-    segments: Int[Array, "batch q"]
-    positions: Int[Array, "batch q"]
-    bias: Float[Array, "batch heads q k"] | None = None
-    slot: Int[Array, ""] | Int[Array, "batch q"] | None = None  # Where new keys go in a cache.
-    memory: Memory | None = None  # In cross-attention.

@@ -8,106 +8,166 @@ import jax
 import jax.numpy as jnp
 
 from transformer_jax.config import ModelConfig
-from transformer_jax.model.block import Block, Own, Shared, Stream
-from transformer_jax.model.initializers import table_initializer
-from transformer_jax.model.inputs import Cache, Gates, KeyValue, Memory, Sequences, View
-from transformer_jax.model.layers import Norm
+from transformer_jax.model.attention import CrossAttention
+from transformer_jax.model.building import build, shaped_like
+from transformer_jax.model.context import Bias, LayerInputs, Mask, StackInputs
+from transformer_jax.model.inputs import Cache, Gates, KeyValue, Memory, Sequences, Stream
+from transformer_jax.model.layer import Layer
+from transformer_jax.model.positions import acts_by, scheme_owners
 from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout, fold
 from transformer_jax.ops.masks import causal_mask, distances, segment_mask, window_mask
-from transformer_jax.ops.positions import POSITION_SCHEMES
+
+_STACKED: Any = dict.fromkeys(["params", "intermediates", "losses", "metrics", "habits"], 0)
+
+
+def scan_shape(config: ModelConfig, depth: int) -> tuple[int, int]:
+    """How often a stack's pattern repeats in full, and its length. Any layers that are left over are not scanned."""
+    period = min(config.period, depth)
+    return depth // period if config.scan_layers else 0, period
+
+
+def _layer_class(config: ModelConfig) -> Any:
+    return nn.remat(Layer, prevent_cse=not config.scan_layers) if config.remat else Layer
+
+
+class _Period(nn.Module):
+    """The layers of one period, which is what a scan repeats."""
+
+    config: ModelConfig
+    causal: bool
+
+    @nn.compact
+    def __call__(self, x: Stream, own: LayerInputs, shared: list[StackInputs]) -> tuple[Stream, None]:
+        for place, inputs in enumerate(shared):
+            layer = _layer_class(self.config)(self.config.layer(place), self.causal, name=f"place_{place}")
+            x, _ = layer(x, jax.tree.map(operator.itemgetter(place), own), inputs)
+        return x, None
 
 
 class Stack(nn.Module):
-    """`depth` blocks. The decoder is the causal one."""
+    """`depth` layers. The decoder is the causal one."""
 
     config: ModelConfig
     depth: int
     causal: bool
 
     def setup(self) -> None:
-        config = self.config
-        self.scheme = POSITION_SCHEMES[config.positions]._asdict()
-        shape = self.scheme["table_shape"]
-        self.table = shape and self.param("positions", table_initializer(config, "positions"), shape(config))
-        block: Any = nn.remat(Block, prevent_cse=not config.scan_layers) if config.remat else Block
-        if config.scan_layers:
-            axes: Any = {"params": 0, "intermediates": 0}
-            scanned = nn.scan(block, variable_axes=axes, split_rngs={"params": True}, in_axes=(0, nn.broadcast))
-            self.layers = scanned(config, self.causal)
-        else:
-            self.layer = [block(config, self.causal) for _ in range(self.depth)]
-        if config.has_final_norm:
-            self.final_norm = Norm(config)
+        config, (repeats, period) = self.config, scan_shape(self.config, self.depth)
+        self.owners = scheme_owners(config)[:period]
+        self.scheme = {str(place): build("positions", config.layer(place)) for place in set(self.owners)}
+        self.rotation = {str(place): build("positions", config.layer(place)) for place in set(self.owners)}
+        nn.share_scope(self, self.scheme["0"])
+        if repeats:
+            scanned = nn.scan(
+                _Period if period > 1 else _layer_class(config),
+                variable_axes=_STACKED,
+                split_rngs={"params": True},
+                in_axes=(0, nn.broadcast),
+                metadata_params={nn.PARTITION_NAME: "layers"},
+            )
+            self.layers: Any = scanned(config if period > 1 else config.layer(0), self.causal)
+        unrolled = range(repeats * period, self.depth)
+        self.layer = {str(number): _layer_class(config)(config.layer(number), self.causal) for number in unrolled}
+        if (last := config.layer(self.depth - 1)).has_final_norm:
+            self.final_norm = build("norm", last)
 
     def __call__(
         self,
         x: Stream,
         sequences: Sequences,
-        keys: RowKeys | None,
+        rng: RowKeys | None,
         gates: Gates | None,
         memory: Memory | None = None,
         cache: Cache | None = None,
         visible: jax.Array | None = None,
     ) -> tuple[Stream, Cache | None]:
-        config = self.config
+        config, (repeats, period) = self.config, scan_shape(self.config, self.depth)
         self.sow("intermediates", "embeddings", x)
-        if embed := self.scheme["embed"]:
-            x += embed(sequences.positions, self.table, config)
-        x = dropout(x.astype(config.dtype), config.dropout, fold(keys, 0))
+        if acts_by("embed", config.layer(0)):
+            x += self.scheme["0"].embed(sequences.positions)
+        x = dropout(x.astype(config.dtype), config.layer(0).dropout, fold(rng, 0))
         self.sow("intermediates", "input", x)
 
         if cache is not None:
+            if config.scan_layers:
+                raise ValueError("Cached decoding needs model.scan_layers=False. The parameters are the same.")
             cache = cache._replace(
                 segments=write(cache.segments, sequences.segments, cache.slot, axis=1),
                 positions=write(cache.positions, sequences.positions, cache.slot, axis=1),
             )
-        cross_view = None
-        if memory is not None:
-            cross_view = View(
-                segment_mask(sequences.segments, memory.segments),
-                sequences.segments,
-                sequences.positions,
-                memory=memory,
-            )
-        shared = Shared(self._self_view(sequences, cache, visible), cross_view, fold(keys, 1))
+        shared = [self._inputs(place, sequences, fold(rng, 1), memory, cache, visible) for place in range(period)]
 
-        if config.scan_layers:
-            if cache is not None:
-                raise ValueError("Cached decoding needs model.scan_layers=False. The parameters are the same.")
-            x, _ = self.layers(x, Own(jnp.arange(self.depth), gates), shared)
-        else:
-            seen = []
-            for number, block in enumerate(self.layer):
-                own = Own(
-                    number,
-                    gates=jax.tree.map(operator.itemgetter(number), gates),
-                    past=cache.layers[number] if cache else None,
-                    memory=memory.layers[number] if memory and memory.layers else None,
-                )
-                x, key_value = block(x, own, shared)
-                seen.append(key_value)
-            if cache is not None:
-                cache = cache._replace(layers=seen, filled=cache.filled + x.shape[1], places=None)
+        own = LayerInputs(jnp.arange(self.depth), gates)
+        if repeats and period == 1:
+            x, _ = self.layers(x, own, shared[0])
+        elif repeats:
+            by_period = jax.tree.map(lambda a: a[: repeats * period].reshape(repeats, period, *a.shape[1:]), own)
+            x, _ = self.layers(x, by_period, shared)
+        kept = []
+        for number in range(repeats * period, self.depth):
+            own = LayerInputs(
+                number,
+                gates=jax.tree.map(operator.itemgetter(number), gates),
+                cache=cache.layers[number] if cache else None,
+                projected_memory=memory.layers[number] if memory and memory.layers else None,
+            )
+            x, layer_cache = self.layer[str(number)](x, own, shared[number % period])
+            kept.append(layer_cache)
+        if cache is not None:
+            cache = cache._replace(layers=kept, filled=cache.filled + x.shape[1], places=None)
         return self.finish(x), cache
 
     def finish(self, x: Stream) -> Stream:
-        return self.final_norm(x) if self.config.has_final_norm else x
+        last = self.config.layer(self.depth - 1)
+        return shaped_like(x, self.final_norm(x), "norm", last) if last.has_final_norm else x
 
     def project_memory(self, hidden: Stream) -> list[KeyValue]:
-        return [block.cross_attention.project(hidden) for block in self.layer]
+        def project(number: int) -> Any:
+            variables = {"params": self.variables["params"][f"layer_{number}"]["cross_attention"]}
+            attention = CrossAttention(self.config.layer(number), parent=None)
+            return attention.apply(variables, hidden, method="keys_and_values")
 
-    def _self_view(self, queries: Sequences, cache: Cache | None, visible: jax.Array | None) -> View:
-        config, keys = self.config, cache or queries
+        return [project(number) for number in range(self.depth)]
+
+    def schemes(self) -> tuple[Any, Any]:
+        """The first layer's position scheme: for `embed` and `bias`, and for `rotate`."""
+        return self.scheme["0"], self.rotation["0"]
+
+    def _inputs(
+        self,
+        place: int,
+        sequences: Sequences,
+        rng: RowKeys | None,
+        memory: Memory | None,
+        cache: Cache | None,
+        visible: jax.Array | None,
+    ) -> StackInputs:
+        config, rotation = self.config.layer(place), self.rotation[str(self.owners[place])]
+        if self.is_initializing() and acts_by("rotate", config):
+            batch, length = sequences.positions.shape
+            rotation.rotate(jnp.zeros((batch, config.num_heads, length, config.key_size)), sequences.positions)
+        mask, bias = self._mask_and_bias(place, sequences, sequences)
+        if bias is not None and not self.has_variable("intermediates", "position_bias"):
+            self.sow("intermediates", "position_bias", bias)
+        turning = rotation.variables.get("params", {})
+        inputs = StackInputs(sequences.segments, sequences.positions, rng, mask, bias, turning)
+        if memory is not None:
+            inputs = inputs._replace(memory=memory, memory_mask=segment_mask(sequences.segments, memory.segments))
+        if cache is not None:
+            mask, bias = self._mask_and_bias(place, sequences, cache)
+        mask = mask if visible is None else mask & visible[:, None]
+        return (
+            inputs._replace(slot=cache.slot, cache_mask=mask, cache_bias=bias) if cache else inputs._replace(mask=mask)
+        )
+
+    def _mask_and_bias(self, place: int, queries: Sequences, keys: Sequences | Cache) -> tuple[Mask, Bias]:
+        config, scheme = self.config.layer(place), self.scheme[str(self.owners[place])]
         mask = segment_mask(queries.segments, keys.segments)
         if self.causal:
             mask &= causal_mask(queries.positions, keys.positions)
         if config.window:
             mask &= window_mask(queries.positions, keys.positions, config.window)
-        if visible is not None:
-            mask &= visible[:, None]
-        bias = None
-        if scheme_bias := self.scheme["bias"]:
-            bias = scheme_bias(distances(queries.positions, keys.positions), self.causal, self.table, config)
-            self.sow("intermediates", "position_bias", bias)
-        return View(mask, queries.segments, queries.positions, bias, slot=cache.slot if cache else None)
+        if not acts_by("bias", config):
+            return mask, None
+        return mask, scheme.bias(distances(queries.positions, keys.positions), self.causal)

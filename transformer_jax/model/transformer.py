@@ -8,14 +8,15 @@ from jaxtyping import Array, Bool, Float
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.errors import UserError
-from transformer_jax.model.block import Stream
+from transformer_jax.model.declarations import declare
 from transformer_jax.model.initializers import table_initializer
-from transformer_jax.model.inputs import Cache, Gates, KeyValue, Memory, Sequences
+from transformer_jax.model.inputs import Cache, Gates, Memory, Sequences, Stream
 from transformer_jax.model.stack import Stack
 from transformer_jax.ops.dropout import RowKeys, fold
 from transformer_jax.ops.losses import Output, output_logits
 
 Ablation = dict[str, Gates]  # By stack: "encoder", "decoder".
+_TABLE_AXES = "vocab", "embed"
 
 
 class Transformer(nn.Module):
@@ -37,11 +38,15 @@ class Transformer(nn.Module):
                 "The model does not know the sizes of its tables.",
                 "Set vocab_size and max_positions, or use Config.sized().model.",
             )
-        shape = config.vocab_size, config.d_model
-        self.tokens = self.param("tokens", table_initializer(config, "tokens"), shape)
-        tied = config.tie_embeddings
-        self.matrix = self.tokens if tied else self.param("logits", table_initializer(config, "logits"), shape)
-        self.bias = self.param("bias", nn.initializers.zeros, shape[:1]) if config.output_bias else None
+
+        def table(name: str, unscaled: bool) -> Array:
+            initializer = declare(table_initializer(config.init, config.d_model, unscaled), "embedding", _TABLE_AXES)
+            return self.param(name, initializer, (config.vocab_size, config.d_model))
+
+        self.tokens = table("tokens", not config.embedding_scale)
+        self.matrix = self.tokens if config.tie_embeddings else table("logits", False)
+        zeros = declare(nn.initializers.zeros, "bias")
+        self.bias = self.param("bias", zeros, (config.vocab_size,)) if config.output_bias else None
         if config.has_encoder:
             self.encoder = Stack(config, config.encoder_layers, causal=False)
         self.decoder = Stack(config, config.decoder_layers, causal=True)
@@ -56,7 +61,7 @@ class Transformer(nn.Module):
         keys: RowKeys | None = None,
         ablation: Ablation | None = None,
     ) -> Stream:
-        """What the output layer is applied to. `keys` turn dropout on."""
+        """What the output layer is applied to. `keys`, random ones for each row, turn dropout on."""
         if (source is not None) != self.config.has_encoder:
             raise UserError(
                 f"The model has {self.config.encoder_layers} encoder layers.",
@@ -87,9 +92,31 @@ class Transformer(nn.Module):
 
         `visible` narrows self-attention further. Beam search uses it to keep a sentence's beams in one row.
         """
+        if cache is not None and cache.tokens is not None:
+            return self._read_again(target, memory, cache, ablation)
         gates = ablation["decoder"] if ablation else None
         x, cache = self.decoder(self._embed(target), target, fold(keys, 1), gates, memory, cache, visible)
         return x * self.config.output_scale, cache
+
+    def _read_again(
+        self, new: Sequences, memory: Memory | None, cache: Cache, ablation: Ablation | None
+    ) -> tuple[Stream, Cache]:
+        """Decoding with no cache of the layers: the new tokens join the old ones, and the decoder runs on them all."""
+        batch, slots = cache.segments.shape
+        places = jnp.where(new.segments > 0, new.positions, -1)
+        rows, free = jnp.arange(batch)[:, None], jnp.where(places < 0, slots, places)
+        tokens = jnp.asarray(cache.tokens).at[rows, free].set(new.tokens, mode="drop")
+        model, variables = self.clone(parent=None), self.variables
+
+        def read(length: int) -> Stream:
+            real = jnp.arange(length) <= places.max(-1, keepdims=True)
+            text = Sequences(tokens[:, :length] * real, real.astype(jnp.int32), jnp.arange(length) * real)
+            hidden, _ = model.bind(variables).decode(text, memory, ablation=ablation)
+            return hidden[rows, places.clip(0)]
+
+        short = min(slots, 32)  # Most sentences end early, and should not pay for every slot.
+        hidden = jax.lax.cond(places.max() < short, lambda: read(short), lambda: read(slots))
+        return hidden, cache._replace(tokens=tokens, places=None)
 
     def output(self) -> Output:
         return self.matrix, self.bias
@@ -117,11 +144,3 @@ def _check_range(what: str, indices: Array, size: int, field: str) -> None:
         outside = values[(values < 0) | (values >= size)]
         if outside.size:
             raise UserError(f"{what} {outside[0]} is outside its table.", f"Keep it below {field}={size}.")
-
-
-def empty_cache(config: ModelConfig, batch: int, slots: int) -> Cache:
-    def zeros(width: int) -> Array:
-        return jnp.zeros((batch, config.kv_heads, slots, width), config.dtype)
-
-    layers = [KeyValue(zeros(config.key_size), zeros(config.value_size)) for _ in range(config.decoder_layers)]
-    return Cache(layers, jnp.zeros((batch, slots), jnp.int32), jnp.zeros((batch, slots), jnp.int32), jnp.int32(0))

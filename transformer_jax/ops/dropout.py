@@ -24,26 +24,26 @@ def _hash(counter: Array, first_word: Array, second_word: Array) -> Array:
     return (x ^ (x >> 15)) * _SECOND
 
 
-def row_keys(seed: int, step: Int[Array, ""] | int, rows: Int[Array, " batch"]) -> RowKeys:
+def row_keys(seed: Int[Array, ""] | int, step: Int[Array, ""] | int, rows: Int[Array, " batch"]) -> RowKeys:
     """The keys of these rows of the global batch at one step."""
     key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, rows))
 
 
-def fold(keys: RowKeys | None, branch: Int[Array, ""] | int) -> RowKeys | None:
+def fold(rng: RowKeys | None, branch: Int[Array, ""] | int) -> RowKeys | None:
     """Independent keys for one layer or site."""
-    if keys is None:
+    if rng is None:
         return None
     words = 2 * jnp.asarray(branch, jnp.uint32) + np.arange(2, dtype=np.uint32)
-    bits = _hash(words, keys[:, :1], keys[:, 1:])
+    bits = _hash(words, rng[:, :1], rng[:, 1:])
     return bits ^ (bits >> 16)
 
 
-def dropout(x: Float[Array, "batch *shape"], rate: float, keys: RowKeys | None) -> Float[Array, "batch *shape"]:
-    """Zeroes each element with probability `rate` and scales up the rest. Without keys it does nothing."""
-    if keys is None or not rate:
+def dropout(x: Float[Array, "batch *shape"], rate: float, rng: RowKeys | None) -> Float[Array, "batch *shape"]:
+    """Zeroes each element with probability `rate` and scales up the rest. Without `rng` it does nothing."""
+    if rng is None or not rate:
         return x
     elements = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-    first_word, second_word = keys.T.reshape(2, -1, *[1] * (x.ndim - 1))
+    first_word, second_word = rng.T.reshape(2, -1, *[1] * (x.ndim - 1))
     keep = _hash(elements, first_word, second_word) >= np.uint32(rate * 2**32)
     return jnp.where(keep, x * (1 / (1 - rate)), 0)

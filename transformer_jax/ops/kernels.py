@@ -5,28 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.config import ModelConfig
-from transformer_jax.ops.positions import POSITION_SCHEMES
-
 _BLOCK = 128
-
-
-def kernel_obstacle(config: ModelConfig, platform: str) -> str | None:
-    """Why the config's kernel cannot serve this model on this platform, or None if it can."""
-    needed = {"splash": "tpu", "cudnn": "gpu"}.get(config.attention_kernel)
-    if needed is None:
-        return None
-    if platform != needed:
-        return f"it needs a {needed.upper()}"
-    if config.attention_dropout:
-        return "it has no model.attention_dropout"
-    if POSITION_SCHEMES[config.positions].bias:
-        return f"it cannot add the bias of model.positions={config.positions}"
-    if needed == "gpu" and config.dtype != "bfloat16":
-        return "it needs model.dtype=bfloat16"
-    if needed == "gpu" and (config.key_size != config.value_size or config.key_size % 8 or config.key_size > 128):
-        return "it needs model.d_k = model.d_v, a multiple of 8 up to 128"
-    return None
 
 
 def _pad(x: Array, axis: int, length: int) -> Array:

@@ -15,6 +15,3 @@ def layer_norm(x: Float[Array, "*shape d"], epsilon: float = 1e-5) -> Float[Arra
     """(x - mean(x)) / √(var(x) + ε) (Ba et al. 2016)."""
     x = x.astype(jnp.float32)
     return rms_norm(x - jnp.mean(x, axis=-1, keepdims=True), epsilon)
-
-
-NORMS = {"layer": layer_norm, "rms": rms_norm}

@@ -1,14 +1,10 @@
-"""Position schemes: what each adds to the embeddings, does to queries and keys, or adds to the scores."""
+"""The mathematics of positions: sinusoids, rotations, and the slopes and buckets of biases."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
-
-from transformer_jax.config import ModelConfig
 
 
 def _angles(positions: Int[Array, "*shape"], width: int, base: float) -> Float[Array, "*shape width/2"]:
@@ -76,50 +72,3 @@ def relative_buckets(
     if causal:
         return table[jnp.clip(-distance, 0, max_distance)]
     return table[jnp.minimum(abs(distance), max_distance)] + each_way * (distance > 0)
-
-
-class PositionScheme(NamedTuple):
-    """The places at which a scheme acts. It leaves the others at None.
-
-    Attributes:
-      table_shape: (config) -> the shape of the scheme's learned table. Each stack has its own.
-      embed: (positions [batch length], table, config) -> [batch length d_model], added to the embeddings.
-      turn: (x [batch heads length d_k], positions, config) -> x, for the queries and keys of self-attention.
-      bias: (distances [batch 1 q k], causal, table, config) -> [batch heads q k], added to its scores.
-    """
-
-    table_shape: Callable[[ModelConfig], tuple[int, int]] | None = None
-    embed: Callable[[Array, Array, ModelConfig], Array] | None = None
-    turn: Callable[[Array, Array, ModelConfig], Array] | None = None
-    bias: Callable[[Array, bool, Array, ModelConfig], Array] | None = None
-
-
-def _sinusoidal(positions: Array, table: Array, config: ModelConfig) -> Array:
-    return sinusoids(positions, config.d_model, config.position_base, config.sinusoid_layout)
-
-
-def _learned(positions: Array, table: Array, config: ModelConfig) -> Array:
-    return jnp.take(table, positions, axis=0)
-
-
-def _rotary(x: Array, positions: Array, config: ModelConfig) -> Array:
-    return rotate(x, positions, config.position_base, config.sinusoid_layout)
-
-
-def _alibi(distance: Array, causal: bool, table: Array, config: ModelConfig) -> Array:
-    return -alibi_slopes(config.num_heads)[:, None, None] * abs(distance)
-
-
-def _relative(distance: Array, causal: bool, table: Array, config: ModelConfig) -> Array:
-    buckets = relative_buckets(distance[:, 0], causal, config.relative_buckets, config.relative_max_distance)
-    return jnp.moveaxis(jnp.take(table, buckets, axis=0), -1, 1)
-
-
-POSITION_SCHEMES = {
-    "sinusoidal": PositionScheme(embed=_sinusoidal),
-    "learned": PositionScheme(embed=_learned, table_shape=lambda config: (config.max_positions, config.d_model)),
-    "rotary": PositionScheme(turn=_rotary),
-    "alibi": PositionScheme(bias=_alibi),
-    "relative": PositionScheme(bias=_relative, table_shape=lambda config: (config.relative_buckets, config.num_heads)),
-    "none": PositionScheme(),
-}

@@ -16,9 +16,9 @@ def recomputed(
     query: Float[Array, "batch heads q d_k"],
     mask: Bool[Array, "batch 1 q k"],
     bias: Float[Array, "batch heads q k"] | None,
-    keys: RowKeys | None,
+    rng: RowKeys | None,
 ) -> Float[Array, "batch heads q d_v"]:
-    """`attend(query, mask, bias, keys)`, with no matrix of weights alive beyond its own layer.
+    """`attend(query, mask, bias, rng)`, with no matrix of weights alive beyond its own layer.
 
     On the CPU, XLA holds every layer's matrix in spite of `jax.checkpoint`. So there a loop takes a block of queries
     at a time, which also stays in cache. Each block has dropout keys of its own.
@@ -32,7 +32,7 @@ def recomputed(
 
     def in_blocks() -> Array:
         inputs = jnp.arange(count), jax.tree.map(blocks, (query, mask, bias))
-        mixed = jax.lax.map(lambda block: attend(*block[1], fold(keys, block[0])), inputs)
+        mixed = jax.lax.map(lambda block: attend(*block[1], fold(rng, block[0])), inputs)
         return jnp.moveaxis(mixed, 0, 2).reshape(*query.shape[:2], count * _BLOCK, -1)[:, :, :length]
 
-    return jax.lax.platform_dependent(cpu=in_blocks, default=lambda: attend(query, mask, bias, keys))
+    return jax.lax.platform_dependent(cpu=in_blocks, default=lambda: attend(query, mask, bias, rng))

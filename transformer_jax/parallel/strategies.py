@@ -7,7 +7,8 @@ the compiler adds the communication, and `total` has nothing to do.
 
 import abc
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -18,23 +19,11 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from transformer_jax.config import Config
-from transformer_jax.errors import UserError
+from transformer_jax.parallel.sharding import Cuts, check_mesh
+
+logger = logging.getLogger(__name__)
 
 Step = Callable[[Any, Any, Callable[[Any], Any]], tuple[Any, Any]]
-
-# How a mesh cuts each matrix [in, out] or table [vocab, d_model] (Shoeybi et al. 2019, and FSDP on the other axis).
-_MATRIX_AXES = {
-    **dict.fromkeys(["query/kernel", "key/kernel", "value/kernel", "up/kernel", "gate/kernel"], ("fsdp", "tensor")),
-    **dict.fromkeys(["output/kernel", "down/kernel", "tokens", "logits"], ("tensor", "fsdp")),
-    "positions": (None, "fsdp"),
-}
-
-
-def cuts(name: str, shape: tuple[int, ...], sizes: Mapping[str, int]) -> list[str | None]:
-    """The mesh axis that cuts each axis of an array. One that does not divide, such as 50,257 pieces, stays whole."""
-    axes = next((axes for ending, axes in _MATRIX_AXES.items() if name.endswith(ending)), ())
-    wanted = [None] * (len(shape) - len(axes)) + list(axes)
-    return [axis if axis and size % sizes[axis] == 0 else None for axis, size in zip(wanted, shape, strict=True)]
 
 
 class Strategy(abc.ABC):
@@ -42,6 +31,13 @@ class Strategy(abc.ABC):
 
     mesh: Mesh
     batch_axes: tuple[str, ...]
+
+    def __eq__(self, other: object) -> bool:
+        """With the same model, strategies on the same mesh compile the same programs."""
+        return isinstance(other, Strategy) and self.mesh == other.mesh
+
+    def __hash__(self) -> int:
+        return hash(self.mesh)
 
     @property
     def platform(self) -> str:
@@ -163,7 +159,8 @@ class Sharded(Strategy):
 
     batch_axes = ("data", "fsdp")
 
-    def __init__(self, devices: Sequence[Any], fsdp: int, tensor: int) -> None:
+    def __init__(self, devices: Sequence[Any], cuts: Cuts) -> None:
+        self._cuts, fsdp, tensor = cuts, cuts.sizes["fsdp"], cuts.sizes["tensor"]
         shape, names = (len(devices) // (fsdp * tensor), fsdp, tensor), ("data", "fsdp", "tensor")
         if devices[0].platform == "tpu":  # Lays the axes along the slice's links.
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
@@ -172,7 +169,7 @@ class Sharded(Strategy):
         self.mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * 3)
 
     def _spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
-        return PartitionSpec(*cuts(name, shape, self.mesh.shape))
+        return PartitionSpec(*self._cuts(name, shape))
 
     def put(self, batch: Any) -> Any:
         def one(array: np.ndarray) -> jax.Array:
@@ -197,25 +194,11 @@ class Sharded(Strategy):
         return jax.jit(on_mesh, donate_argnums=(0,) if donate else ())
 
 
-def check_mesh(config: Config, devices: int) -> None:
-    model, parallel = config.model, config.parallel
-    if devices % (parallel.fsdp * parallel.tensor):
-        raise UserError(
-            f"parallel.fsdp={parallel.fsdp} times parallel.tensor={parallel.tensor} does not divide {devices} devices.",
-            "Choose sizes whose product does. The devices that are left form the data axis.",
-        )
-    needs = {"fsdp": {"d_model": model.d_model}, "tensor": {"num_heads": model.kv_heads, "d_ff": model.d_ff}}
-    for axis, sizes in needs.items():
-        for field, size in sizes.items():
-            if size % getattr(parallel, axis):
-                raise UserError(
-                    f"parallel.{axis}={getattr(parallel, axis)} does not divide model.{field} ({size}).",
-                    "Choose a divisor, or the weights would stay whole.",
-                )
-
-
 def choose_strategy(config: Config, devices: Sequence[Any]) -> Strategy:
     if config.parallel.strategy == "pmap":
         return Pmap(devices)
     check_mesh(config, len(devices))
-    return Sharded(devices, config.parallel.fsdp, config.parallel.tensor)
+    cuts = Cuts(config)
+    for warning in cuts.warnings():
+        logger.warning(warning)
+    return Sharded(devices, cuts)

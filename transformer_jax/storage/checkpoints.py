@@ -90,11 +90,13 @@ class Checkpoints:
 
     def read(self, step: int, item: str, like: Any) -> Any:
         """An item in the shapes of `like`: sharded as they are, or in NumPy if they name no sharding."""
-        path, expected, wanted = self.folder / str(step), self.record(step).checksums[item], flatten(like)
+        path, expected, wanted = self.folder / str(step), self.record(step).checksums[item], _storable(like)
         sharded = all(leaf.sharding is not None for leaf in wanted.values())
         remedy = "Put back the config.json that it was trained with."
         if set(expected) != set(wanted):
             raise UserError(f"{path} does not suit the config: see {min(set(expected) ^ set(wanted))}.", remedy)
+        if not wanted:  # Some optimizers have no state.
+            return _restored({}, like)
         how = {
             _key(name): ocp.ArrayRestoreArgs(sharding=leaf.sharding) if sharded else ocp.RestoreArgs(np.ndarray)
             for name, leaf in wanted.items()
@@ -116,7 +118,7 @@ class Checkpoints:
                 raise Damaged(path, f"{name} does not match its checksum")
             if arrays[name].shape != leaf.shape:
                 raise UserError(f"{path} has {name} as {arrays[name].shape}, and the config as {leaf.shape}.", remedy)
-        return unflatten(arrays, like)
+        return _restored(arrays, like)
 
     def selected(self, train: TrainConfig) -> list[int]:
         """The steps that the run stands for: the last few to be averaged, or else the best, or else the newest."""
@@ -137,6 +139,32 @@ class Checkpoints:
         for step in steps[1:]:
             total = jax.tree.map(np.add, total, self.read(step, "parameters", like))
         return jax.tree.map(lambda x: x / np.float32(len(steps)), total) if steps[1:] else total
+
+
+def _is_random_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _storable(tree: Any) -> dict[str, Any]:
+    """Arrays or their shapes by name, as Orbax and the checksums take them: no empty ones, and keys as their bits."""
+
+    def bits(key: Any) -> Any:
+        if isinstance(key, jax.Array):
+            return jax.random.key_data(key)
+        return jax.eval_shape(jax.random.key_data, key).update(sharding=key.sharding)
+
+    return {name: bits(leaf) if _is_random_key(leaf) else leaf for name, leaf in flatten(tree).items() if leaf.size}
+
+
+def _restored(arrays: dict[str, Any], like: Any) -> Any:
+    """The inverse of `_storable`."""
+
+    def one(name: str, leaf: Any) -> Any:
+        if not leaf.size:
+            return jax.numpy.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+        return jax.random.wrap_key_data(arrays[name]) if _is_random_key(leaf) else arrays[name]
+
+    return unflatten({name: one(name, leaf) for name, leaf in flatten(like).items()}, like)
 
 
 def _key(name: str) -> str:
@@ -186,13 +214,15 @@ class Saver(Checkpoints):
     def save(self, record: Record, items: dict[str, Any]) -> None:
         """Returns once the arrays are off the devices. The files are written in the background."""
         self.wait()
-        arrays, checksums = {item: flatten(tree) for item, tree in items.items()}, {}
+        arrays, checksums = {item: _storable(tree) for item, tree in items.items()}, {}
         for item in items:
             checksums[item], broken = examine(arrays[item])
             if broken:
                 raise diverged(f"{item}/{broken[0]}", record.step)
         record = dataclasses.replace(record, checksums=checksums)
-        parts = {item: ocp.args.PyTreeSave({_key(n): x for n, x in arrays[item].items()}) for item in items}
+        parts = {
+            item: ocp.args.PyTreeSave({_key(n): x for n, x in arrays[item].items()}) for item in items if arrays[item]
+        }
         note = ocp.args.JsonSave(dataclasses.asdict(record) | {"sha256": record.digest()})
         with self._explaining():
             self._checkpointer.save(self.folder / str(record.step), args=ocp.args.Composite(record=note, **parts))

@@ -11,7 +11,7 @@ _GOLDEN = np.uint32(0x9E3779B1)
 
 def _share(block: np.ndarray, place: tuple[slice, ...]) -> int:
     """Σ bits · Π weight(index on each axis), modulo 2³². The weights are odd, so any one changed word shows."""
-    words = block.view(np.uint32)
+    words = block.view(f"u{block.dtype.itemsize}").astype(np.uint32, copy=False)
     for part in reversed(place):
         indices = np.arange(words.shape[-1], dtype=np.uint32) + np.uint32(part.start or 0)
         words = np.einsum("...i,i->...", words, (2 * indices + 1) * _GOLDEN)
@@ -19,7 +19,7 @@ def _share(block: np.ndarray, place: tuple[slice, ...]) -> int:
 
 
 def checksum(array: np.ndarray) -> int:
-    """Of a whole array of 32-bit values."""
+    """Of a whole array, whose values have at most 32 bits."""
     return _share(array, (slice(None),) * array.ndim)
 
 

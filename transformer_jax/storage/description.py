@@ -7,12 +7,15 @@ from etils import epath
 
 from transformer_jax import __version__
 from transformer_jax.config import Config
+from transformer_jax.config.resolving import Resolved
 from transformer_jax.data.tokenizers import KINDS, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json, write_json, write_whole
 from transformer_jax.model.parameters import Parameters
+from transformer_jax.storage.provenance import require_plugins
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_FORMAT_2 = ("preset", "overrides", "plugins", "code")
 
 
 class Bundle(NamedTuple):
@@ -29,7 +32,9 @@ class Description:
 
     Attributes:
       corpus: a hash of the content behind each file field that was trained on.
-      adopted: the settings that came from the model that `train.init_from` names.
+      adopted, preset, overrides: how the config came about, as in `Resolved`.
+      plugins: the users' code that the config needs, as `keep_plugins` describes it.
+      code: for each stretch of training, the versions, the commit and the plugins that did it.
     """
 
     kind: Literal["run", "export"]
@@ -37,6 +42,14 @@ class Description:
     tokenizer: Tokenizer
     corpus: dict[str, str] = dataclasses.field(default_factory=dict)
     adopted: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preset: str = ""
+    overrides: dict[str, Any] | None = None
+    plugins: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    code: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def resolved(self) -> Resolved:
+        return Resolved(self.config, self.preset, self.overrides, self.adopted)
 
     def write(self, folder: epath.Path) -> None:
         """Writes the files that differ. `config.json` goes first, since it marks the folder as this project's."""
@@ -44,10 +57,12 @@ class Description:
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
             "written_by": f"transformer_jax {__version__}",
-            **self.config.to_dict(),
+            # Leave to resume with changed code holds once. It must not come back with a loaded model's config.
+            **self.config.override({"train.allow_changed_plugins": False}).to_dict(),
             "tokenizer": self.tokenizer.spec() | {"sha256": self.tokenizer.fingerprint()},
             "corpus": self.corpus,
             "adopted": self.adopted,
+            **{name: getattr(self, name) for name in _SINCE_FORMAT_2},
         }
         if not (folder / "config.json").exists() or read_json(folder / "config.json") != content:
             write_json(folder / "config.json", content)
@@ -84,7 +99,10 @@ def read_description(folder: epath.Path) -> Description:
         tokenizer = kind(files, spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]))
         if tokenizer.fingerprint() != spec["sha256"]:
             raise UserError(f"The tokenizer in {folder} is not the one that the weights were trained with.", remedy)
-        return Description(content["kind"], Config.from_dict(content), tokenizer, content["corpus"], content["adopted"])
+        require_plugins(content.get("plugins", []), folder)
+        newer = {name: content[name] for name in _SINCE_FORMAT_2 if name in content}
+        config = Config.from_dict(content)
+        return Description(content["kind"], config, tokenizer, content["corpus"], content["adopted"], **newer)
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing.", remedy) from None
     except (KeyError, TypeError, AttributeError) as error:

@@ -10,12 +10,14 @@ from transformer_jax.files import PathLike, to_path
 from transformer_jax.model.parameters import parameter_shapes
 from transformer_jax.storage.description import Bundle, kind_of, read_description
 from transformer_jax.storage.native import load_native
+from transformer_jax.storage.provenance import warn_of_changed_plugins
 
 
 def _load_run(folder: epath.Path, step: int | None) -> Bundle:
     from transformer_jax.storage.checkpoints import Checkpoints  # Orbax takes a second to import.
 
     description, checkpoints = read_description(folder), Checkpoints(folder)
+    warn_of_changed_plugins(description.plugins, folder)
     if step is not None and step not in checkpoints.steps():
         raise UserError(f"{folder} has no checkpoint at step {step}.", f"It has: {checkpoints.steps()}.")
     steps = checkpoints.selected(description.config.train) if step is None else [step]

@@ -1,6 +1,7 @@
 """An export: `config.json`, the tokenizer and `model.safetensors`, in a folder that can be moved."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterator
 
@@ -10,12 +11,13 @@ import safetensors.numpy
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.config.tree import FIELDS
 from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, is_remote, local_copy, partial_name, to_path, write_whole
 from transformer_jax.model.parameters import flatten, parameter_shapes, unflatten
 from transformer_jax.storage.checksums import checksum
 from transformer_jax.storage.description import Bundle, Description, read_description
+from transformer_jax.storage.provenance import keep_plugins, warn_of_changed_plugins
 
 
 def require_unused(path: PathLike) -> epath.Path:
@@ -52,19 +54,30 @@ def read_tensors(path: epath.Path) -> tuple[dict[str, np.ndarray], dict[str, str
         raise UserError(f"{path} is missing, cut off or damaged: {error}", "Download or copy it again.") from None
 
 
+def _portable(config: Config) -> Config:
+    """Without what means nothing elsewhere: the paths and devices that trained it, and plugins that only trained it."""
+    config = Config.from_dict(config.to_dict() | {"parallel": {}})
+    dropped = [name for name, field in FIELDS.items() if field.local] + ["train.init_from"]
+    dropped += [f"train.{one.kind}" for one in config.train.components() if one.plugin]
+    config = config.override({name: FIELDS[name].default for name in dropped}).without_strays()
+    built_in = {flag for one in config.train.components() for flag in one.settings}
+    settings = tuple(pair for pair in config.train.settings if pair[0] in built_in)
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, settings=settings))
+
+
 def export_native(bundle: Bundle, path: PathLike) -> None:
-    # Paths and addresses of the machine that trained it mean nothing elsewhere.
-    local = [f"data.{name}" for name in (*FILE_FIELDS, "dir", "cache_dir")] + ["train.init_from"]
-    config = Config.from_dict(bundle.config.override(dict.fromkeys(local, "")).to_dict() | {"parallel": {}})
+    config = _portable(bundle.config)
     tensors = flatten(bundle.parameters)
     checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
     with whole_folder(path) as folder:
-        Description("export", config, bundle.tokenizer).write(folder)
+        plugins = [plugin | {"spec": ""} for plugin in keep_plugins(config.components(), folder)]
+        Description("export", config, bundle.tokenizer, plugins=plugins).write(folder)
         write_tensors(folder / "model.safetensors", tensors, {"checksums": json.dumps(checksums)})
 
 
 def load_native(folder: epath.Path) -> Bundle:
     description, path = read_description(folder), folder / "model.safetensors"
+    warn_of_changed_plugins(description.plugins, folder)
     tensors, metadata = read_tensors(path)
     like = parameter_shapes(description.config.model)
     shapes = {name: leaf.shape for name, leaf in flatten(like).items()}

@@ -6,8 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from transformer_jax.config import Config
-from transformer_jax.config.presets import earlier_values
+from transformer_jax.config import Config, resolving
 from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.config.tree import describe, differences
 from transformer_jax.data.corpus import SPLITS, find_corpus
@@ -51,7 +50,8 @@ def as_begun(plan: dict[str, Any], workdir: epath.Path) -> Study:
         return study
     stored = read_json(workdir / "study.json")
     require_readable(stored, workdir)
-    kept = earlier_values(study.baseline, Config.from_dict(stored["baseline"]))
+    begun = resolving.as_begun(study.baseline, resolving.Resolved(Config.from_dict(stored["baseline"])))
+    kept = {name: new for name, (_, new) in differences(study.baseline, begun).items()}
     return make_study(plan | {"baseline": plan.get("baseline", {}) | kept})
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from transformer_jax.model.parameters import count_parameters
 from transformer_jax.studies.design import Study
 from transformer_jax.training.costs import flops_per_token
-from transformer_jax.training.fine_tuning import as_it_will_run
+from transformer_jax.training.starting import as_it_will_run
 
 
 def preview(study: Study) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from transformer_jax.config import Config
 from transformer_jax.data.batches import Cursor, prefetch, training_batches
 from transformer_jax.data.rows import Rows
 from transformer_jax.errors import Stopped
@@ -22,18 +23,18 @@ from transformer_jax.storage.checkpoints import Record, Saver, best_of, diverged
 from transformer_jax.training.costs import chip_of, flops_per_token
 from transformer_jax.training.metrics import MetricLog, Row
 from transformer_jax.training.progress import ProgressReport
-from transformer_jax.training.step import Steps, TrainState
+from transformer_jax.training.step import Steps, TrainState, programs
 from transformer_jax.training.validation import Validation
 
 
 class _Monitor:
     """Reads each step's results some steps late, so that an accelerator never waits for the host."""
 
-    def __init__(self, steps: Steps, strategy: Strategy, folder: epath.Path, step: int) -> None:
-        self._train = steps.config.train
+    def __init__(self, config: Config, strategy: Strategy, folder: epath.Path, step: int) -> None:
+        self._train = config.train
         self._pending: collections.deque[tuple[int, Any]] = collections.deque()
         chip = chip_of(strategy.mesh.devices.flat[0].device_kind)
-        self._share_a_token = chip and flops_per_token(steps.config) / (chip.flops * strategy.mesh.size)
+        self._share_a_token = chip and flops_per_token(config) / (chip.flops * strategy.mesh.size)
         self.log = MetricLog(folder, step) if is_leader() else None
         self.progress = ProgressReport(step, self._train.steps)
         self.stop_voted = False
@@ -76,6 +77,7 @@ class _Monitor:
 
 @dataclasses.dataclass
 class Loop:
+    config: Config
     folder: epath.Path
     steps: Steps
     strategy: Strategy
@@ -86,8 +88,8 @@ class Loop:
 
     def run(self, state: TrainState, start: Record) -> None:
         """Trains from `start` to the last step, or raises `Stopped` with a checkpoint saved."""
-        config, strategy = self.steps.config, self.strategy
-        train_step = strategy.compile(self.steps.train, donate=True)
+        config, strategy = self.config, self.strategy
+        train_step = programs(self.steps, strategy).train
         layout = self.steps.layout[strategy.local_shards]
         batches = training_batches(self.rows, config.train.seed, Cursor(*start.cursor), config.batch_rows, layout)
         votes = [strategy.put(np.full((len(layout), 1, 1), vote, np.int32)) for vote in (0, 1)]
@@ -97,7 +99,7 @@ class Loop:
 
         with contextlib.ExitStack() as stack:
             stack.callback(self.saver.wait)
-            monitor = stack.enter_context(contextlib.closing(_Monitor(self.steps, strategy, self.folder, start.step)))
+            monitor = stack.enter_context(contextlib.closing(_Monitor(config, strategy, self.folder, start.step)))
             ready = stack.enter_context(contextlib.closing(prefetch((strategy.put(b), at) for b, at in batches)))
             profile = stack.enter_context(contextlib.ExitStack())
             for step, (batch, cursor) in zip(range(start.step + 1, config.train.steps + 1), ready, strict=False):
@@ -114,7 +116,7 @@ class Loop:
                     raise Stopped(f"Stopped at step {step}, which is saved. The same command goes on from there.")
 
     def _after(self, step: int, state: TrainState, cursor: Cursor, monitor: _Monitor) -> None:
-        train = self.steps.config.train
+        train = self.config.train
 
         def due(every: int) -> bool:
             return step == train.steps or (every > 0 and step % every == 0)

@@ -65,11 +65,15 @@ class MetricLog:
             "Dev BLEU": ["dev_bleu"],
             "Learning rate": ["learning_rate"],
         }
+        sown = sorted({name for row in self._rows for name in row if "/" in name})
+        panels |= {name.replace("$", r"\$"): [name] for name in sown}  # Matplotlib reads $...$ as mathematics.
         panels = {title: names for title, names in panels.items() if series(self._rows, names[0])[0]}
         if not panels:
             return
-        figure = Figure(figsize=(4 * len(panels), 3.2), layout="constrained")
-        for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        rows, columns = -(-len(panels) // 3), min(3, len(panels))
+        figure = Figure(figsize=(4 * columns, 3.2 * rows), layout="constrained")
+        for place, (title, names) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, place)
             for name in names:
                 axes.plot(*series(self._rows, name), "o-" if name.startswith("dev") else "-", label=name, markersize=3)
             axes.set(title=title, xlabel="Step")

@@ -1,6 +1,7 @@
 """The pure functions that a strategy compiles: one update, and one batch of dev loss."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,31 +12,60 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int
 
-from transformer_jax.config import Config
+from transformer_jax.config import Config, registry
+from transformer_jax.config.fields import Affects
+from transformer_jax.config.tree import setting_named
 from transformer_jax.data.batches import row_layout
 from transformer_jax.data.rows import Batch
-from transformer_jax.model.parameters import Parameters, init_parameters, to_variables
+from transformer_jax.errors import UserError
+from transformer_jax.model.attention import kernel_obstacle
+from transformer_jax.model.parameters import Parameters, init_parameters, parameter_shapes, to_variables
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.dropout import row_keys
-from transformer_jax.ops.kernels import kernel_obstacle
-from transformer_jax.ops.losses import cross_entropy, token_log_probabilities
+from transformer_jax.ops.losses import Output, output_logits, token_log_probabilities
 from transformer_jax.parallel.strategies import Pmap, Strategy
-from transformer_jax.training.optimizers import learning_rate, make_optimizer
+from transformer_jax.training import sown
+from transformer_jax.training.optimizers import Recipe, call_chosen, learning_rate, make_optimizer, recipe_of
 
 logger = logging.getLogger(__name__)
 
 Total = Callable[[Any], Any]
+Results = dict[str, Array]
 
 
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Updates done.
     parameters: Parameters
     optimizer: optax.OptState
+    recipe: Recipe
 
 
-def initial_state(config: Config, parameters: Parameters | None = None) -> TrainState:
-    parameters = parameters or init_parameters(config.model, config.train.seed)
-    return TrainState(jnp.zeros((), jnp.int32), parameters, make_optimizer(config).init(parameters))
+def initial_state(config: Config, recipe: Recipe, parameters: Parameters | None = None) -> TrainState:
+    parameters = parameters or init_parameters(config.model, recipe["seed"])
+    optimizer = make_optimizer(config, learning_rate(config, 1, recipe), recipe)
+    return TrainState(jnp.zeros((), jnp.int32), parameters, optimizer.init(parameters), recipe)
+
+
+def program_of(config: Config) -> Config:
+    """The config with only what shapes the compiled step. Runs that agree on it share their compilations."""
+
+    def shapes_it(name: str) -> bool:
+        field, group = setting_named(name), name.partition(".")[0]
+        is_recipe = field.affects >= Affects.TRAINING and group not in ("data", "decode") and not field.traced
+        return (is_recipe and name != "train.init_from") or group == "model" or name == "data.max_length"
+
+    return Config().override({name: value for name, value in config.flat().items() if shapes_it(name)})
+
+
+@functools.cache
+def _state_shapes(program: Config) -> TrainState:
+    return jax.eval_shape(
+        functools.partial(initial_state, program), recipe_of(program), parameter_shapes(program.model)
+    )
+
+
+def state_shapes(config: Config) -> TrainState:
+    return _state_shapes(program_of(config))
 
 
 def _cpu_tokens(config: Config) -> int:
@@ -49,19 +79,19 @@ def micro_batch_rows(config: Config, platform: str) -> int:
     return max(1, tokens // config.data.max_length)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Steps:
     """A config's steps, cut to suit some devices.
 
     Attributes:
-      config: with the attention kernel that will really be used.
+      config: what `program_of` leaves, with the attention kernel that will really be used.
       layout: which row of the global batch goes where, as [shards, micro-batches, rows].
       chunk_tokens: how many tokens' logits exist at once.
       share_optimizer: whether devices split the optimizer's work. On accelerators the exchange would cost more.
     """
 
     config: Config
-    layout: np.ndarray
+    layout: np.ndarray = dataclasses.field(compare=False)  # The batch's shape tells jit of it.
     chunk_tokens: int
     share_optimizer: bool = False
 
@@ -75,60 +105,95 @@ class Steps:
         shards_seen = 1 if isinstance(strategy, Pmap) else strategy.shards
         share_optimizer = isinstance(strategy, Pmap) and strategy.platform == "cpu" and strategy.shards > 1
         layout = row_layout(config.batch_rows, strategy.shards, most_rows)
-        return cls(config, layout, chunk_tokens * shards_seen, share_optimizer)
+        return cls(program_of(config), layout, chunk_tokens * shards_seen, share_optimizer)
 
-    def _forward(self, variables: Any, batch: Batch, keys: Array | None) -> tuple[Array, Any]:
-        model = Transformer(self.config.model).bind(variables)
-        return model.hidden(batch.target, batch.source, keys), model.output()
+    def _forward(self, variables: Any, batch: Batch, rng: Array | None) -> tuple[tuple[Array, Output], Any]:
+        def run(model: Transformer) -> tuple[Array, Output]:
+            return model.hidden(batch.target, batch.source, rng), model.output()
+
+        return Transformer(self.config.model).apply(variables, method=run, mutable=sown.COLLECTIONS)
+
+    def _objective(self, hidden: Array, output: Output, labels: Array, weights: Array) -> Array:
+        objective = registry.find("objective", self.config.train.objective)
+        logits = output_logits(hidden, output) if "logits" in objective.inputs else None
+        offered = {"logits": logits, "labels": labels, "hidden": hidden, "output": output, "weights": weights}
+        loss = call_chosen("objective", self.config, {}, **offered, chunk_tokens=self.chunk_tokens)
+        if jnp.shape(loss) == weights.shape:
+            return jnp.sum(jnp.where(weights > 0, loss, 0) * weights)
+        if jnp.shape(loss) or "weights" not in objective.inputs:
+            raise UserError(
+                f"The {objective} returns the shape {jnp.shape(loss)}.",
+                "Return a loss for each token, [batch, length]. Padding is left out for you.",
+            )
+        return loss
 
     def loss_and_gradients(
-        self, parameters: Parameters, step: Array, batch: Batch, total: Total
-    ) -> tuple[Array, Parameters, Array]:
-        """The mean loss of the global batch's target tokens, its gradient, and the number of those tokens."""
-        train = self.config.train
-        tokens = total(jnp.sum(batch.target.segments > 0))
-        keys = row_keys(train.seed, step, batch.rows.ravel()).reshape(*batch.rows.shape, 2)
+        self, parameters: Parameters, seed: Array | int, step: Array | int, batch: Batch, total: Total
+    ) -> tuple[Results, Parameters]:
+        """The mean loss of the global batch's target tokens, with what was sown and their number, and its gradient."""
+
+        def real(batch: Batch) -> dict[str, Array]:
+            sides = {"encoder": batch.source, "decoder": batch.target}
+            return {stack: side.segments > 0 for stack, side in sides.items() if side is not None}
+
+        tokens = total(jax.tree.map(jnp.sum, real(batch)))
+        rngs = row_keys(seed, step, batch.rows.ravel()).reshape(*batch.rows.shape, 2)
         variables, to_stored = jax.vjp(lambda stored: to_variables(stored, self.config.model), parameters)
 
-        def loss(variables: Any, micro: Batch, keys: Array) -> Array:
-            weights = (micro.target.segments > 0) / jnp.maximum(tokens, 1)
-            hidden, output = self._forward(variables, micro, keys)
-            return cross_entropy(hidden, output, micro.labels, weights, train.label_smoothing, self.chunk_tokens)
+        def loss(variables: Any, micro: Batch, rng: Array) -> tuple[Array, Results]:
+            weights = jax.tree.map(lambda mask, count: mask / jnp.maximum(count, 1), real(micro), tokens)
+            (hidden, output), collections = self._forward(variables, micro, rng)
+            extras = sown.collect(collections, weights)
+            value = self._objective(hidden, output, micro.labels, weights["decoder"])
+            value += sum(extra for name, extra in extras.items() if name.startswith("losses/"))
+            return value, {"loss": value, **extras}
 
-        def accumulate(sums: Any, inputs: tuple[Batch, Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, sums, jax.value_and_grad(loss)(variables, *inputs)), None
+        def accumulate(sums: Any, inputs: tuple[Batch, Array]) -> tuple[Any, Results]:
+            gradients, results = jax.grad(loss, has_aux=True)(variables, *inputs)
+            return jax.tree.map(jnp.add, sums, gradients), results
 
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, variables)
-        (value, gradients), _ = jax.lax.scan(accumulate, zeros, (batch, keys))
-        return *total((value, to_stored(gradients)[0])), tokens
+        gradients, results = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, variables), (batch, rngs))
+        results, gradients = total((jax.tree.map(jnp.sum, results), to_stored(gradients)[0]))
+        return results | {"tokens": tokens["decoder"]}, gradients
 
-    def train(
-        self, state: TrainState, inputs: tuple[Batch, Array], total: Total
-    ) -> tuple[TrainState, dict[str, Array]]:
+    def train(self, state: TrainState, inputs: tuple[Batch, Array], total: Total) -> tuple[TrainState, Results]:
         """One update. Beside the batch come the hosts' votes to stop, so that all stop at the same step."""
-        batch, votes = inputs
-        step = state.step + 1
-        loss, gradients, tokens = self.loss_and_gradients(state.parameters, step, batch, total)
-        update = make_optimizer(self.config, self.share_optimizer).update
-        direction, optimizer = update(gradients, state.optimizer, state.parameters)
-        rate = learning_rate(self.config, step)
-        parameters = jax.tree.map(lambda value, change: value - rate * change, state.parameters, direction)
-        results = {
-            "loss": loss,
-            "learning_rate": rate,
-            "gradient_norm": optax.tree.norm(gradients),
-            "tokens": tokens,
-            "votes": total(votes.sum()),
-        }
-        return TrainState(step, parameters, optimizer), results
+        (batch, votes), step, recipe = inputs, state.step + 1, state.recipe
+        results, gradients = self.loss_and_gradients(state.parameters, recipe["seed"], step, batch, total)
+        rate = learning_rate(self.config, step, recipe)
+        optimizer = make_optimizer(self.config, rate, recipe, self.share_optimizer)
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.parameters)
+        parameters: Any = optax.apply_updates(state.parameters, updates)
+        results |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients), "votes": total(votes.sum())}
+        return TrainState(step, parameters, optimizer_state, recipe), results
 
     def evaluate(self, parameters: Parameters, batch: Batch, total: Total) -> tuple[None, tuple[Array, Array]]:
-        """The summed negative log-likelihood, with no dropout and no smoothing, and the number of tokens."""
+        """The summed negative log-likelihood, with no dropout, smoothing or sown loss, and the number of tokens."""
         variables = to_variables(parameters, self.config.model)
 
         def one(micro: Batch) -> Array:
-            hidden, output = self._forward(variables, micro, None)
+            (hidden, output), _ = self._forward(variables, micro, None)
             scores = token_log_probabilities(hidden, output, micro.labels, self.chunk_tokens)
             return -jnp.sum(scores, where=micro.target.segments > 0)
 
         return None, total((jax.lax.map(one, batch).sum(), jnp.sum(batch.target.segments > 0)))
+
+
+class Programs(NamedTuple):
+    """The compiled functions of a run."""
+
+    begin: Callable[[Recipe, Parameters | None], TrainState]
+    train: Callable[[TrainState, Any], tuple[TrainState, Results]]
+    evaluate: Callable[[Parameters, Batch], Any]
+
+
+@functools.lru_cache(maxsize=8)
+def programs(steps: Steps, strategy: Strategy) -> Programs:
+    """A process traces and compiles them once, however many runs it makes of one architecture."""
+    # The state is made in its shards, so that no device ever holds more than its own.
+    shardings = strategy.shardings(state_shapes(steps.config))
+    begin = jax.jit(functools.partial(initial_state, steps.config), out_shardings=shardings)
+    return Programs(begin, strategy.compile(steps.train, donate=True), strategy.compile(steps.evaluate))
+
+
+registry.ON_REDEFINITION += [_state_shapes.cache_clear, programs.cache_clear]

@@ -14,7 +14,7 @@ from transformer_jax.data.rows import Batch
 from transformer_jax.errors import UserError
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.parallel.strategies import Strategy, choose_strategy
-from transformer_jax.training.step import Steps, initial_state
+from transformer_jax.training.step import Steps, state_shapes
 
 # With these libtpu asks no cloud metadata service what machine it is on.
 _OFFLINE = {
@@ -53,7 +53,7 @@ def abstract_inputs(steps: Steps, strategy: Strategy) -> tuple[Any, Any]:
     tokens = integers(*rows.shape, config.data.max_length)
     sequences = Sequences(tokens, tokens, tokens)
     batch = Batch(sequences if config.model.has_encoder else None, sequences, tokens, rows)
-    return strategy.placed(jax.eval_shape(lambda: initial_state(config))), (batch, integers(strategy.shards, 1, 1))
+    return strategy.placed(state_shapes(config)), (batch, integers(strategy.shards, 1, 1))
 
 
 def compiled_memory(config: Config, devices: Sequence[Any]) -> tuple[bool, int | None]:

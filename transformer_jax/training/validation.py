@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from transformer_jax.config import Config
 from transformer_jax.data.batches import evaluation_batches
 from transformer_jax.data.rows import Rows
 from transformer_jax.data.tokenizers import Tokenizer
@@ -15,32 +16,38 @@ from transformer_jax.evaluation.likelihood import perplexity
 from transformer_jax.evaluation.reports import bleu_metric
 from transformer_jax.parallel.strategies import Strategy
 from transformer_jax.storage.description import Bundle
-from transformer_jax.training.step import Steps
+from transformer_jax.training.step import Steps, programs
 
 logger = logging.getLogger(__name__)
 
 
 class Validation:
     def __init__(
-        self, steps: Steps, strategy: Strategy, tokenizer: Tokenizer, rows: Rows, pairs: list[tuple[str, str]]
+        self,
+        config: Config,
+        steps: Steps,
+        strategy: Strategy,
+        tokenizer: Tokenizer,
+        rows: Rows,
+        pairs: list[tuple[str, str]],
     ) -> None:
         self._steps, self._strategy, self._tokenizer, self._rows, self._pairs = steps, strategy, tokenizer, rows, pairs
-        self._evaluate = strategy.compile(steps.evaluate)
-        if pairs and steps.config.parallel.fsdp * steps.config.parallel.tensor > 1:
+        self._config, self._evaluate = config, programs(steps, strategy).evaluate
+        if pairs and config.parallel.fsdp * config.parallel.tensor > 1:
             logger.info("Dev BLEU is left out: decoding would put the whole model on one device.")
             self._pairs = []
 
     def __call__(self, parameters: Any) -> dict[str, float]:
         steps, strategy = self._steps, self._strategy
         nats = tokens = 0.0
-        for batch in evaluation_batches(self._rows, steps.config.batch_rows, steps.layout[strategy.local_shards]):
+        for batch in evaluation_batches(self._rows, self._config.batch_rows, steps.layout[strategy.local_shards]):
             _, (more_nats, more_tokens) = self._evaluate(parameters, strategy.put(batch))
             nats, tokens = nats + float(more_nats), tokens + int(more_tokens)
         scores = {"dev_loss": nats / tokens, "dev_perplexity": perplexity(nats / tokens), "dev_tokens": int(tokens)}
         return scores | {"dev_bleu": self._bleu(parameters)} if self._pairs else scores
 
     def _bleu(self, parameters: Any) -> float:
-        config = self._steps.config.override({"decode.beam_size": 1})
+        config = self._config.override({"decode.beam_size": 1})
         on_host = jax.tree.map(lambda array: np.array(array.addressable_data(0)), parameters)
         runtime = Runtime(Bundle(config, self._tokenizer, on_host))
         sources = encode_sources(runtime, [source for source, _ in self._pairs], config.decode.prefix)

@@ -6,15 +6,13 @@ import itertools
 import os
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.config.presets import earlier_values
-from transformer_jax.config.run import FILE_FIELDS
-from transformer_jax.config.tree import FIELDS, describe, differences
+from transformer_jax.config.resolving import Start, resolve
+from transformer_jax.config.tree import setting_named
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
 from transformer_jax.errors import UserError
@@ -23,7 +21,7 @@ from transformer_jax.parallel.hosts import gather, on_leader
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.lock import locked
-from transformer_jax.training.fine_tuning import with_adopted
+from transformer_jax.storage.provenance import changed_plugins, code_record, describe_changed, keep_plugins
 
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "curves.png", "tokenizer.model", "tokenizer.json", "vocab.json")
 
@@ -59,11 +57,14 @@ def _require_shared(folder: epath.Path) -> None:
 
 
 def require_same_job(config: Config) -> None:
-    """Hosts with different settings would hang, or average unlike gradients."""
-    local = {"parallel.process_id", "parallel.coordinator", "data.dir"} | {f"data.{name}" for name in FILE_FIELDS}
-    first, *others = gather({name: value for name, value in config.flat().items() if name not in local})
-    if unlike := [name for name in first if any(other[name] != first[name] for other in others)]:
-        raise UserError(f"The hosts disagree on {', '.join(unlike)}.", "Start them all with the same flags.")
+    """Hosts with different settings or plugins would hang, or average unlike gradients."""
+    settings = {name: value for name, value in config.flat().items() if not setting_named(name).local}
+    settings |= {
+        f"the code of the {one.kind} {one.name}": one.plugin.digest for one in config.components() if one.plugin
+    }
+    first, *others = gather(settings)
+    if unlike := [name for name in first if any(other.get(name) != first[name] for other in others)]:
+        raise UserError(f"The hosts disagree on {', '.join(unlike)}.", "Start them all with the same flags and files.")
 
 
 def saved_run(folder: epath.Path) -> Description | None:
@@ -71,24 +72,37 @@ def saved_run(folder: epath.Path) -> Description | None:
     return read_description(folder) if Checkpoints(folder).steps() else None
 
 
-def resumed(config: Config, saved: Description, folder: epath.Path) -> Description:
-    """The run as it goes on under `config`, which may differ only where that leaves its weights meaningful."""
-    config = config.override(earlier_values(config, saved.config))
-    if config.train.init_from:
-        config = with_adopted(config, saved.adopted)
-    config = config.sized(saved.tokenizer.size)
-    paths = {f"data.{name}" for name in FILE_FIELDS}  # Files may move. Their content is what is compared.
-    changes = {
-        name: values
-        for name, values in differences(saved.config, config).items()
-        if not FIELDS[name].metadata["may_change"] and name not in paths
-    }
-    if changes:
+def resumed(asked: Config, saved: Description, folder: epath.Path) -> Description:
+    """The run as it goes on, which may differ from the saved one only where that leaves its weights meaningful."""
+    if (changed := changed_plugins(saved.plugins)) and not asked.train.allow_changed_plugins:
         raise UserError(
-            f"{folder} holds a run with other settings: {describe(changes)}.",
-            "Resume it with its own settings, or name a new --workdir.",
+            f"The plugin code has changed since {folder} was trained: {describe_changed(changed, folder)}",
+            "Put that code back, or name a new --workdir. To resume with the new code, add "
+            "--train.allow_changed_plugins.",
         )
-    return dataclasses.replace(saved, config=config)
+    resolved = resolve(asked, pieces=saved.tokenizer.size, stored=saved.resolved, where=os.fspath(folder))
+    return dataclasses.replace(saved, **vars(resolved))
+
+
+def with_present_code(run: Description, step: int, folder: epath.Path) -> Description:
+    """Notes the code that trains the run after `step`, and keeps a copy of its plugins."""
+    plugins = keep_plugins(run.config.components(), folder)
+    present = code_record() | {"plugins": {plugin["copy"]: plugin["sha256"] for plugin in plugins}}
+    earlier = [stretch for stretch in run.code if stretch["after_step"] < step]
+    goes_on = earlier and earlier[-1] == present | {"after_step": earlier[-1]["after_step"]}
+    return dataclasses.replace(
+        run, plugins=plugins, code=earlier + ([] if goes_on else [{"after_step": step} | present])
+    )
+
+
+def keep_choices(saved: Description, run: Description, folder: epath.Path) -> None:
+    """A finished run may still be told how to decode, and which checkpoints it stands for."""
+    names = [name for name in run.config.flat() if name.startswith("decode.") or name == "train.average_last"]
+    if (chosen := saved.config.override({name: run.config.flat()[name] for name in names})) != saved.config:
+        others = {name: value for name, value in (saved.overrides or {}).items() if name not in names}
+        given = {name: value for name, value in (run.overrides or {}).items() if name in names}
+        overrides = None if saved.overrides is None else others | given
+        dataclasses.replace(saved, config=chosen, overrides=overrides).write(folder)
 
 
 def require_same_corpus(run: Description, corpus: Corpus, folder: epath.Path) -> None:
@@ -104,21 +118,20 @@ def _cache_folder(config: Config, folder: epath.Path) -> epath.Path:
     return to_path(config.data.cache_dir) if config.data.cache_dir else folder / "cache"
 
 
-def begun(
-    config: Config, corpus: Corpus, folder: epath.Path, start: Bundle | None, adopted: dict[str, Any]
-) -> Description:
+def begun(asked: Config, start: Start | None, bundle: Bundle | None, corpus: Corpus, folder: epath.Path) -> Description:
     """A new run, with the tokenizer of the model that it starts from or else one of its own."""
     fingerprints = corpus.fingerprints()
-    cache = _cache_folder(config, folder)
-    tokenizer = start.tokenizer if start else ensure_tokenizer(cache, config, corpus, fingerprints)
-    return Description("run", config.sized(tokenizer.size), tokenizer, fingerprints, adopted)
+    tokenizer = (
+        bundle.tokenizer if bundle else ensure_tokenizer(_cache_folder(asked, folder), asked, corpus, fingerprints)
+    )
+    resolved = resolve(asked, pieces=tokenizer.size, start=start)
+    return with_present_code(Description("run", tokenizer=tokenizer, corpus=fingerprints, **vars(resolved)), 0, folder)
 
 
 def prepare_data(run: Description, corpus: Corpus, folder: epath.Path) -> tuple[str, list[tuple[str, str]]]:
-    """Where the tokens are, and the dev pairs to translate. The folder describes the run from here on."""
+    """Where the tokens are, and the dev pairs to translate."""
     config = run.config
     tokens = ensure_tokens(_cache_folder(config, folder), config, corpus, run.corpus, run.tokenizer)
-    run.write(folder)
     if not config.model.has_encoder or "dev" not in corpus.splits:
         return os.fspath(tokens), []
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.errors import UserError
+from transformer_jax.model.building import is_gated
 from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
-from transformer_jax.ops.activations import ACTIVATIONS
 from transformer_jax.storage.huggingface.family import Family, Link
 from transformer_jax.storage.huggingface.gpt2 import GPT2
 from transformer_jax.storage.huggingface.llama import LLAMA
@@ -21,7 +21,7 @@ FAMILIES = {"gpt2": GPT2, "llama": LLAMA, "marian": MARIAN, "t5": T5}
 
 def _names(family: Family, config: ModelConfig) -> Iterator[tuple[Link, list[str]]]:
     """Each link that this config has, with their name for each of its layers."""
-    shapes, suffix = flatten(parameter_shapes(config)), "_1" * ACTIVATIONS[config.activation].gated
+    shapes, suffix = flatten(parameter_shapes(config)), "_1" * is_gated(config)
     for link in family.links:
         if link.ours in shapes:
             layers = shapes[link.ours].shape[0] if "{n}" in link.theirs else 1

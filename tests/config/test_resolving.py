@@ -1,0 +1,70 @@
+import dataclasses
+
+import pytest
+
+from transformer_jax.config import UserError, preset, presets
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.resolving import Resolved, Start, resolve
+
+SECOND = {"train.steps": 2200, "train.learning_rate": 0.005, "train.muon_rate_ratio": 3.0, "train.weight_decay": 0.1}
+SECOND |= {"train.eval_every": 550, "train.checkpoint_every": 275}
+FIRST = SECOND | {"model.dropout": 0.15, "train.steps": 1650, "train.weight_decay": 0.05, "decode.length_penalty": 1.0}
+
+
+def asked(**flags):
+    return preset("multi30k").override({name.replace("__", "."): value for name, value in flags.items()})
+
+
+def in_format_1(changes):
+    return Resolved(preset("multi30k").override(changes).sized())
+
+
+@pytest.mark.parametrize(
+    "stored", [resolve(asked(train__learning_rate=0.005)), in_format_1({"train.learning_rate": 0.005})]
+)
+def test_a_value_that_a_flag_gave_is_not_kept_when_the_flag_is_left_out(stored):
+    assert resolve(asked(train__learning_rate=0.005), stored=stored).config == stored.config
+    with pytest.raises(UserError, match=r"train.learning_rate \(0.005 there, 0.016 here\)"):
+        resolve(asked(), stored=stored)
+
+
+def test_a_run_keeps_its_preset_as_it_was_however_that_is_tuned(monkeypatch):
+    stored = resolve(asked(model__d_ff=64))
+    tuned = {"learning_rate": 0.02, "steps": 9, "optimizer": "adam"}
+    monkeypatch.setitem(presets.PRESETS, "multi30k", presets.PRESETS["multi30k"] | {"train": tuned})
+    assert resolve(asked(model__d_ff=64), stored=stored) == stored
+    assert resolve(asked(model__d_ff=64, train__steps=9), stored=stored).config.train.steps == 9
+    with pytest.raises(UserError, match=r"train.learning_rate \(0.016 there, 0.02 here\)"):
+        resolve(asked(model__d_ff=64, train__learning_rate=0.02), stored=stored)
+
+
+def test_a_change_made_without_override_counts_as_a_flag():
+    replaced = dataclasses.replace(asked(), train=dataclasses.replace(asked().train, seed=1))
+    with pytest.raises(UserError, match=r"train.seed"):
+        resolve(replaced, stored=resolve(asked()))
+
+
+@pytest.mark.parametrize("recipe", [FIRST, SECOND])
+def test_a_format_1_run_of_an_older_recipe_goes_on_with_it_unless_flags_say_otherwise(recipe):
+    stored = in_format_1(recipe)
+    resumed = resolve(asked(), stored=stored)
+    assert resumed.config == stored.config == resolve(asked(), stored=resumed).config
+    assert resolve(asked(train__steps=2400), stored=stored).config == stored.config.override({"train.steps": 2400})
+    with pytest.raises(UserError, match=r"train.learning_rate \(0.005 there, 0.016 here\)"):
+        resolve(asked(train__learning_rate=0.016), stored=stored)
+
+
+def test_a_fine_tune_takes_the_architecture_and_resumes_without_its_model():
+    start = Start(preset("demo").override({"model.window": "4/0", "model.dropout": 0.3}).sized(), pretrained=True)
+    tuned = resolve(asked(train__init_from="a", model__dropout=0.0), start=start)
+    model, train = tuned.config.model, tuned.config.train
+    assert (model.window, model.d_model, model.dropout, train.optimizer) == ("4/0", 64, 0.0, "adamw")
+    assert resolve(asked(train__init_from="a", model__dropout=0.0), stored=tuned) == tuned
+    with pytest.raises(UserError, match=r"own architecture.*model.window"):
+        resolve(asked(train__init_from="a", model__window=0), start=start)
+
+
+def test_a_setting_is_idle_if_no_chosen_component_reads_it():
+    idle = idle_settings(asked(model__positions="learned", train__schedule="constant"))
+    assert {"model.position_base", "train.final_rate_ratio"} <= idle.keys() and "train.weight_decay" not in idle
+    assert "model.position_base" not in idle_settings(asked(model__positions="none/rotary"))

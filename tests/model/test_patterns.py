@@ -1,0 +1,60 @@
+"""Values that repeat over the layers. `test_variants.py` holds them against the reference."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import random_parameters, small_model
+from transformer_jax.config import Config, UserError
+from transformer_jax.model import Sequences, Transformer, init_parameters, to_variables
+from transformer_jax.model.parameters import flatten, parameter_shapes
+from transformer_jax.ops.dropout import row_keys
+
+
+def test_a_pattern_has_one_spelling():
+    model = Config().override({"model.window": "8/0/8/0", "model.qk_norm": "on/ off", "model.d_ff": [64, 64]}).model
+    assert (model.window, model.qk_norm, model.d_ff) == ("8/0", "true/false", 64)
+    assert [(model.layer(n).window, model.layer(n).qk_norm) for n in (2, 5)] == [(8, True), (0, False)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.d_model": "8/16"}, "takes no pattern"),
+        ({"model.window": "8/"}, "whole number"),
+        ({"model.window": "1/2/3/4/5/6/7"}, "7 values, and the model only 6 layers"),
+        ({"model.num_heads": "8/7"}, "model.num_heads=7"),
+        ({"model.norm": "rms/lair"}, "Did you mean layer"),
+        ({"model.positions": "sinusoidal/none"}, "cannot vary by layer"),
+    ],
+)
+def test_a_pattern_that_cannot_be_met_is_refused(changes, message):
+    with pytest.raises(UserError, match=message):
+        parameter_shapes(Config().override(changes).sized().model)
+
+
+def test_scanning_a_period_and_its_remainder_changes_neither_values_nor_gradients_nor_dropout():
+    config = small_model(encoder_layers=0, decoder_layers=5, window="2/0", d_ff="8/24", positions="relative/rotary")
+    target, rng = Sequences.from_lists([[2, 7, 8, 3, 9]]), row_keys(0, 1, np.arange(1))
+
+    def run(config):
+        def loss(parameters):
+            return (Transformer(config).bind(to_variables(parameters, config)).hidden(target, None, rng) ** 3).mean()
+
+        return jax.jit(jax.value_and_grad(loss))(random_parameters(config))
+
+    scanned = run(dataclasses.replace(config, scan_layers=True, remat=True))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), run(config), scanned)
+
+
+def test_a_pattern_leaves_the_layout_and_the_initial_weights_of_other_layers_alone():
+    def fresh(**changes):
+        return flatten(jax.jit(lambda: init_parameters(small_model(encoder_layers=0, decoder_layers=3, **changes)))())
+
+    plain, name = fresh(), "decoder/layers/feed_forward/up/kernel"
+    mixed = fresh(window="4/0/0", d_ff="24/24/8")
+    np.testing.assert_array_equal(mixed[name], plain[name][:2])
+    assert mixed[name.replace("layers", "layers_1")].shape == (1, 16, 8)
+    assert parameter_shapes(small_model(window="4/0")) == parameter_shapes(small_model())

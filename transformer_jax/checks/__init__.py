@@ -1,0 +1,1 @@
+"""The properties that a component must have, tried on a small model."""

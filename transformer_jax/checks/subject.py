@@ -1,0 +1,87 @@
+"""A small model with one component in it, and the runs of it that several properties share."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from transformer_jax.config import Config, registry
+from transformer_jax.config.resolving import resolve
+from transformer_jax.data.rows import Batch
+from transformer_jax.model.inputs import Sequences
+from transformer_jax.model.parameters import Parameters, habits, init_parameters
+from transformer_jax.parallel.strategies import Pmap
+from transformer_jax.training.step import Steps
+
+LENGTH = 20
+FIRST, SECOND = [2, 5, 0, 11, 6, 6, 17, 4, 30, 9, 21], [2, 19, 3, 10, 28, 7]
+_SMALL = {
+    "model.encoder_layers": 0, "model.decoder_layers": 2, "model.d_model": 32, "model.d_ff": 48, "model.num_heads": 4,
+    "model.norm_placement": "pre", "data.vocab_size": 40, "data.max_length": LENGTH, "train.batch_tokens": 4 * LENGTH,
+    "train.steps": 50, "train.warmup_steps": 5,
+}  # fmt: skip
+
+
+class Failure(Exception):
+    """A property does not hold. The message says where."""
+
+
+def packed(*rows: list[list[int]]) -> Sequences:
+    """Each row holds its sequences end to end."""
+    arrays = np.zeros((3, len(rows), LENGTH), np.int32)
+    for index, row in enumerate(rows):
+        columns = [(token, number, place) for number, one in enumerate(row, 1) for place, token in enumerate(one)]
+        arrays[:, index, : len(columns)] = np.reshape(columns, (-1, 3)).T
+    return Sequences(*arrays)
+
+
+class Subject:
+    def __init__(self, component: registry.Component, settings: Mapping[str, Any]) -> None:
+        self.component, self._settings = component, settings
+
+    @functools.cached_property
+    def config(self) -> Config:
+        kind, name = self.component.kind, self.component.name
+        choice = {} if kind == "metric" else {f"{'model' if kind in registry.MODEL_KINDS else 'train'}.{kind}": name}
+
+        def with_changes(changes: dict[str, Any]) -> Config:
+            return resolve(Config().override(_SMALL | changes | dict(self._settings) | choice).without_strays()).config
+
+        # Rotary positions show more mistakes in a cache, if the attention takes them.
+        rotary = with_changes({"model.positions": "rotary"})
+        return rotary if "rotate" in habits(rotary.model, "decoder", 0).asked else with_changes({})
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        return noisy_parameters(self.config)
+
+    def gradients(self, devices: int, junk: int = 0, dtype: str = "float32") -> tuple[dict[str, Any], Parameters]:
+        """Of the real training step, with dropout. On two devices it takes one row at a time."""
+        changes = {"model.dtype": dtype, "train.micro_batch_tokens": LENGTH * (4 if devices == 1 else 1)}
+        strategy = Pmap(jax.local_devices()[:devices])
+        steps = Steps.fitted(self.config.override(changes), strategy)
+        rows = packed([FIRST, SECOND], [SECOND], [FIRST[:2], FIRST[2:]], [])
+        rows = rows._replace(tokens=np.where(rows.segments > 0, rows.tokens, junk))
+        labels = np.where(rows.segments > 0, (rows.tokens * 7 + 1) % 31, junk)
+        batch = Batch(rows if self.config.model.has_encoder else None, rows, labels, np.arange(4, dtype=np.int32))
+        laid_out = jax.tree.map(lambda x: x.reshape(*steps.layout.shape, *x.shape[1:]), batch)
+        return jax.device_get(_gradient_step(steps, strategy)(self.parameters, laid_out)[1])
+
+
+@functools.lru_cache(maxsize=4)
+def _gradient_step(steps: Steps, strategy: Pmap) -> Any:
+    def step(parameters: Parameters, batch: Batch, total: Any) -> tuple[None, Any]:
+        return None, steps.loss_and_gradients(parameters, 0, 1, batch, total)
+
+    return strategy.compile(step)
+
+
+def noisy_parameters(config: Config) -> Parameters:
+    """Fresh ones with noise added, so that no gate that starts at 0 hides a mistake."""
+    rng, fresh = np.random.default_rng(0), jax.jit(lambda: init_parameters(config.model))()
+    return jax.tree.map(lambda x: np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(np.float32), fresh)
+
+
+registry.ON_REDEFINITION.append(_gradient_step.cache_clear)

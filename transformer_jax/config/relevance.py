@@ -1,0 +1,23 @@
+"""Which settings cannot act in a config, since nothing that it chooses reads them."""
+
+from transformer_jax.config.tree import FIELDS, Config
+
+_INSIDE_FEED_FORWARD = ("model.mlp", "model.d_ff", "model.activation", "model.activation_dropout")
+
+
+def idle_settings(config: Config) -> dict[str, str]:
+    """Each with the reason. A module that takes the whole `config` may read any field, so it makes none idle.
+
+    >>> idle_settings(Config())["train.weight_decay"]
+    'the optimizer adam does not read it'
+    """
+    idle = dict.fromkeys(config.stray_settings(), "its component is not in use")
+    components = config.components()
+    for name, field in FIELDS.items():
+        readers = [one for one in components if one.kind == field.read_by]
+        wanted = {name.partition(".")[2], "config"}
+        if readers and not any(wanted.intersection(one.inputs) for one in readers):
+            idle[name] = f"the {field.read_by} {'/'.join(one.name for one in readers)} does not read it"
+    if not any(layer.feed_forward for layer in config.model.layers):
+        idle |= dict.fromkeys(_INSIDE_FEED_FORWARD, "model.feed_forward is false")
+    return idle

@@ -1,0 +1,32 @@
+"""The linear map that attention and the feed-forward block are made of."""
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from transformer_jax.config import ModelConfig
+from transformer_jax.model.declarations import declare
+from transformer_jax.model.initializers import matrix_initializer
+from transformer_jax.ops.products import inner_products
+
+
+class Projection(nn.Module):
+    """x W + b, in the type of x. It follows `model.init` and `model.biases`, which `nn.Dense` does not.
+
+    Attributes:
+      axes: the logical axes of W. One that ends in `embed` writes to the residual stream.
+    """
+
+    config: ModelConfig
+    features: int
+    axes: tuple[str | None, str | None] = ("embed", "mlp")
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*shape d"]) -> Float[Array, "*shape features"]:
+        config = self.config
+        depth = config.encoder_layers if self.path[:1] == ("encoder",) else config.decoder_layers
+        initializer = matrix_initializer(config, depth, self.axes[1] == "embed", self.name == "query")
+        kernel = self.param("kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
+        y = inner_products(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype).T, x.dtype)
+        if config.biases:
+            y += self.param("bias", declare(nn.initializers.zeros, "bias"), (self.features,)).astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)

@@ -1,0 +1,66 @@
+"""From parameters' logical axes to the axes of a mesh (Shoeybi et al. 2019, and FSDP along the residual stream)."""
+
+import math
+from collections.abc import Mapping
+
+from transformer_jax.config import Config
+from transformer_jax.errors import UserError
+from transformer_jax.model.declarations import Declaration
+from transformer_jax.model.parameters import declarations, flatten
+
+_MESH_AXES: dict[str | None, str] = {"embed": "fsdp", "fsdp": "fsdp"}
+_MESH_AXES |= dict.fromkeys(["heads", "mlp", "vocab", "tensor"], "tensor")
+_LARGE = 1 << 16  # Elements of one layer's parameter.
+
+
+class Cuts:
+    """Which mesh axis cuts each axis of a model's parameters, and of the optimizer's state."""
+
+    def __init__(self, config: Config) -> None:
+        self.sizes: Mapping[str, int] = {"fsdp": config.parallel.fsdp, "tensor": config.parallel.tensor}
+        self._declared: dict[str, Declaration] = flatten(declarations(config.model))
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
+        """An array whose name ends in a parameter's, and that has its shape, is cut as it is.
+
+        An axis that does not divide, such as one of 50,257 pieces, stays whole.
+        """
+        parts = name.split("/")
+        endings = (self._declared.get("/".join(parts[start:])) for start in range(len(parts)))
+        declared = next((one for one in endings if one and one.shape == tuple(shape)), None)
+        cuts: list[str | None] = []
+        for logical, size in zip(declared.axes if declared else [None] * len(shape), shape, strict=True):
+            axis = _MESH_AXES.get(logical)
+            cuts.append(axis if axis and axis not in cuts and size % self.sizes[axis] == 0 else None)
+        return cuts
+
+    def shards(self, name: str, shape: tuple[int, ...]) -> int:
+        return math.prod(self.sizes[axis] for axis in self(name, shape) if axis)
+
+    def warnings(self) -> list[str]:
+        """Of large parameters that every device would hold whole."""
+        return [
+            f"The parameter {name}, of the shape {one.shape} and the axes {one.axes}, stays unsharded: every device "
+            "holds all of it. Name its axes with components.declare, or choose a mesh that divides them."
+            for name, one in self._declared.items()
+            if max(self.sizes.values()) > 1
+            and math.prod(one.shape[one.axes[:1] == ("layers",) :]) >= _LARGE
+            and self.shards(name, one.shape) == 1
+        ]
+
+
+def check_mesh(config: Config, devices: int) -> None:
+    parallel = config.parallel
+    if devices % (parallel.fsdp * parallel.tensor):
+        raise UserError(
+            f"parallel.fsdp={parallel.fsdp} times parallel.tensor={parallel.tensor} does not divide {devices} devices.",
+            "Choose sizes whose product does. The devices that are left form the data axis.",
+        )
+    for layer in config.model.layers:
+        for axis, fields in {"fsdp": ["d_model"], "tensor": ["num_heads", "num_kv_heads", "d_ff"]}.items():
+            for field in fields:
+                if (size := getattr(layer, field)) % getattr(parallel, axis):
+                    raise UserError(
+                        f"parallel.{axis}={getattr(parallel, axis)} does not divide model.{field} ({size}).",
+                        "Choose a divisor, or the weights would stay whole.",
+                    )

@@ -1,0 +1,97 @@
+"""How much memory a run needs on each device, and whether this machine has it."""
+
+import contextlib
+import math
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+from transformer_jax.config import Config, ModelConfig
+from transformer_jax.errors import UserError
+from transformer_jax.model.parameters import count_parameters, depths, flatten
+from transformer_jax.parallel.sharding import Cuts
+from transformer_jax.training.step import micro_batch_rows, state_shapes
+
+
+def _activation_bytes(config: Config, devices: int, platform: str) -> int:
+    """A rough count of what the backward pass keeps, after Korthikanti et al. 2022."""
+    model, tensor, length = config.model, config.parallel.tensor, config.data.max_length
+    rows = min(micro_batch_rows(config, platform), -(-config.batch_rows * tensor // devices))
+    width = 2 if model.dtype == "bfloat16" else 4
+    # A CPU takes a long context in blocks of queries.
+    keys = 0 if model.attention_kernel != "xla" else min(length, 1024) if platform == "cpu" else length
+
+    def of_a_token(layer: ModelConfig) -> int:
+        projected = 2 * layer.d_model + 2 * layer.num_heads * (layer.key_size + layer.value_size)
+        attention = width * projected + 4 * layer.num_heads * keys
+        return attention * (2 if model.has_encoder else 1) + width * 2 * (layer.d_model + layer.d_ff)
+
+    layers = [of_a_token(model.layer(number)) for depth in depths(model).values() for number in range(depth)]
+    kept = len(layers) * width * model.d_model + max(layers) if model.remat else sum(layers)
+    return (rows * length * kept + 8 * min(rows * length, 4096) * model.vocab_size) // tensor
+
+
+def estimate_memory(config: Config, devices: int, platform: str = "tpu") -> dict[str, int]:
+    """Bytes on each device. The state is exact, and the activations an estimate."""
+    state, cuts = state_shapes(config), Cuts(config)
+
+    def size(tree: Any) -> int:
+        return sum(x.dtype.itemsize * x.size // cuts.shards(name, x.shape) for name, x in flatten(tree).items())
+
+    return {
+        "parameters": size(state.parameters),
+        "gradients": 2 * size(state.parameters),  # One micro-batch's, and their running sum.
+        "optimizer": size(state.optimizer),
+        "activations": _activation_bytes(config, devices, platform),
+    }
+
+
+def advice(config: Config, memory: dict[str, int], available: int, devices: int, platform: str = "tpu") -> list[str]:
+    """Flags that would make a run smaller on each device, the likeliest help first."""
+    model, parallel, rows = config.model, config.parallel, micro_batch_rows(config, platform)
+    state = sum(memory.values()) - memory["activations"]
+    fsdp, tensor = math.gcd(devices // parallel.tensor, model.d_model), 2 * parallel.tensor
+    options = {
+        "more devices or a smaller model, since the weights and the optimizer alone do not fit": (
+            state * parallel.fsdp / fsdp > available
+        ),
+        f"--parallel.strategy=mesh --parallel.fsdp={fsdp}": fsdp > parallel.fsdp and state > available / 4,
+        "--model.remat": not model.remat,
+        f"--train.micro_batch_tokens={config.data.max_length * max(1, rows // 4)}": rows > 1,
+        "--model.dtype=bfloat16": model.dtype != "bfloat16",
+        "--model.attention_kernel=splash": (
+            platform == "tpu" and model.attention_kernel == "xla" and config.data.max_length >= 1024
+        ),
+        f"--parallel.strategy=mesh --parallel.tensor={tensor}": (
+            platform != "cpu" and all(layer.kv_heads % tensor == 0 for layer in model.layers)
+        ),
+        "--parallel.cpu_devices=1": platform == "cpu" and devices > 1,
+    }
+    return [flags for flags, helps in options.items() if helps]
+
+
+def _room(local: Sequence[Any]) -> int | None:
+    """Bytes for each of this host's devices. CPU devices share the host's memory, or its container's."""
+    if local[0].platform != "cpu":
+        return (local[0].memory_stats() or {}).get("bytes_limit")
+    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        room = min(room, int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
+    return room // len(local)
+
+
+def require_room(config: Config, devices: Sequence[Any]) -> None:
+    """Refuses only what is far too large: the estimate of the activations counts half."""
+    local = [device for device in devices if device.process_index == device.client.process_index()]
+    platform, room = local[0].platform, _room(local)
+    if not config.train.check_memory or room is None:
+        return
+    memory = estimate_memory(config, len(devices), platform)
+    if sum(memory.values()) - memory["activations"] // 2 > room:
+        options = "".join(f"\n  {flags}" for flags in advice(config, memory, room, len(devices), platform))
+        raise UserError(
+            f"Training {count_parameters(config.model):,} parameters needs about {sum(memory.values()) / 2**30:,.1f} "
+            f"GiB on each of {len(devices)} {platform} devices, and each has {room / 2**30:,.1f} GiB.",
+            f"Try:{options}\n--train.check_memory=false starts it all the same.",
+        )
