@@ -1,13 +1,13 @@
-"""The Transformer and its GPT descendants in JAX. Start with `load` and `train`."""
+"""The Transformer and its GPT descendants in JAX. Start with `load`, `train` and `ablate`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from transformer_jax.api import load, train
+    from transformer_jax.api import ablate, load, train
 
 __version__ = "0.1.0"
-__all__ = ["load", "train"]
+__all__ = ["ablate", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

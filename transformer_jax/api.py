@@ -1,4 +1,4 @@
-"""The Python interface: `load` a model, or `train` one."""
+"""The Python interface: `load` a model, `train` one, or `ablate` its parts."""
 
 import dataclasses
 import math
@@ -17,6 +17,7 @@ from transformer_jax.storage.loading import load_bundle
 
 if TYPE_CHECKING:
     from transformer_jax.inspection.tracing import Trace
+    from transformer_jax.studies.notebook import StudyResults
 
 
 def _listed(texts: str | Sequence[str]) -> list[str]:
@@ -105,3 +106,24 @@ def train(config: Config, workdir: PathLike) -> None:
     from transformer_jax.training.job import run_training  # Optax and Orbax are slow to import.
 
     run_training(config, to_path(workdir))
+
+
+def ablate(
+    config: Config | None = None,
+    workdir: PathLike | None = None,
+    *,
+    study: PathLike | None = None,
+    dry_run: bool = False,
+    **keys: Any,
+) -> "StudyResults":
+    """Runs a study in `workdir`, or goes on with it, as the `ablate` command does.
+
+    Args:
+      config: the baseline. Without one, it comes from the keys `preset` and `baseline`.
+      study: a study file, which the other arguments override.
+      dry_run: check the files and estimate the cost, and train nothing.
+      keys: those of a study file, as in `vary={"model.norm": ["rms"]}, tune=["train.learning_rate"], seeds=3`.
+    """
+    from transformer_jax.studies.notebook import from_python
+
+    return from_python(config, workdir, study, dry_run, keys)

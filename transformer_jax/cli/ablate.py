@@ -1,15 +1,19 @@
 """Train a baseline and its variants with several seeds, and report their differences.
 
 Example:
-  transformer-jax ablate --preset=multi30k --vary=model.positions=learned,none --seeds=3 --workdir=runs/positions
+  transformer-jax ablate --preset=multi30k --vary=model.positions=learned,none \\
+      --tune=train.learning_rate --workdir=runs/positions
 """
 
 import re
-from typing import Any
 
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
+from transformer_jax.studies import study_file
+from transformer_jax.studies.design import baseline_of, make_study
+
+_AS_IN_A_FILE = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
 
 
 def define(flags: Flags) -> None:
@@ -17,12 +21,27 @@ def define(flags: Flags) -> None:
     flags.add("study", None, "A TOML file that describes the study. Flags override it.", str)
     flags.add("vary", [], "FIELD=A,B gives a variant for each value. It may be repeated.")
     flags.add("grid", False, "Combine the values of all varied fields, and not one field at a time.")
+    flags.add(
+        "tune", [], "FIELD gives each variant its best value by a search, and FIELD=A,B,C from a list. Repeatable."
+    )
+    flags.add("match", "", "parameters, flops or time: adjust each variant to the baseline's budget.")
+    flags.add("sizes", "", "Repeat the study at these multiples of the baseline's parameters and steps, as in 0.5,1,2.")
     flags.add("seeds", 3, "Runs of each variant.")
-    flags.add("primary", "", "The metric that Holm's correction applies to. Default: bleu, or bits_per_byte.")
+    flags.add("primary", "", "The metric of the verdicts and of Holm's correction. Default: bleu, or bits_per_byte.")
+    flags.add("metrics", [], "NAME,NAME: metrics to report beside the usual ones.")
+    flags.add("margin", None, "The smallest difference that matters. Variants within it are equivalent.", float)
+    flags.add("forget", [], "Take the variant of this name off the report. Its runs are kept. Repeatable.")
+    flags.add("jobs", 0, "Runs at once. Default: one for each core or accelerator, or up to 16 Slurm jobs.")
+    flags.add("launcher", "local", "local or slurm.")
+    flags.add("slurm", [], "OPTION=VALUE for sbatch, as in partition=gpu. Repeatable.")
     flags.add("shard", "0/1", "I/N does every Nth run from the Ith, counted from 0.")
-    flags.add("dry_run", False, "Show the variants and their sizes, and train nothing.")
+    flags.add("dry_run", False, "Check the files, show the variants and the cost, and train nothing.")
     flags.add("json", False, "Print one JSON object.")
     flags.add_config()
+
+
+def plugins(early: Flags) -> list[str]:
+    return study_file.read_study_file(early.study)["plugins"] if early.study else []
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -32,38 +51,24 @@ def _shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _preview_text(plan: dict[str, Any]) -> str:
-    width = max(len(row["name"]) for row in plan["variants"])
-    lines = [f"{'Variant':<{width}}  {'Parameters':>15}  {'FLOPs a token':>13}  Changes"]
-    for row in plan["variants"]:
-        changes = " ".join(f"--{name}={value}" for name, value in row["changes"].items())
-        lines.append(f"{row['name']:<{width}}  {row['parameters']:>15,}  {row['flops_per_token']:>13.3g}  {changes}")
-    lines += [f"{name} is the same as {twin}." for name, twin in plan["same_as"].items()]
-    return "\n".join([*lines, f"{plan['runs']} runs, with the seeds {plan['seeds']}."])
+def _given(flags: Flags) -> study_file.Request:
+    repeatable = {name: getattr(flags, name) for name in ("vary", "tune", "slurm", "forget")}
+    repeatable |= {"metrics": ",".join(flags.metrics), "plugins": flags.plugin, "baseline": flags.settings()}
+    given = flags.present(_AS_IN_A_FILE) | {name: value for name, value in repeatable.items() if value}
+    return study_file.normalised(given, "the command")
 
 
 def run(flags: Flags) -> None:
-    from transformer_jax.files import strict_json, to_path
-    from transformer_jax.studies.design import make_study, parse_vary, read_study_file
-
     require(flags.workdir or flags.dry_run, "--workdir is missing.", "Name a folder for the study, or add --dry_run.")
-    plan = (read_study_file(flags.study) if flags.study else {}) | flags.present(["preset", "seeds", "primary", "grid"])
-    plan["baseline"] = plan.get("baseline", {}) | flags.settings()
-    plan["vary"] = plan.get("vary", {}) | parse_vary(flags.vary)
-    study, shard = make_study(plan), _shard(flags.shard)
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")  # The chips are for the runs, which have processes of their own.
-    from transformer_jax.studies import folder, preview, report, runner, tables
+    given, shard = _given(flags), _shard(flags.shard)
+    request = study_file.merged(study_file.read_study_file(flags.study) if flags.study else {}, given)
+    make_study(request, baseline := baseline_of(request))  # A mistake should not wait for JAX.
+    from transformer_jax.files import strict_json
+    from transformer_jax.studies import conduct, formats, preview
 
     if flags.dry_run:
-        print((strict_json if flags.json else _preview_text)(preview.preview(study)))
+        print((strict_json if flags.json else preview.as_text)(conduct.dry_run(request, baseline, flags.workdir)))
         return
-    workdir = to_path(flags.workdir)
-    study = folder.as_begun(plan, workdir)
-    whole = folder.register(study, workdir)
-    runner.run_study(study, workdir, *shard)
-    content = report.write_report(whole, workdir)
-    print((strict_json if flags.json else tables.markdown)(content).rstrip())
-    statuses = {run["status"] for row in content["variants"] for run in row["runs"]}
-    require(statuses != {"crashed"}, "Every run crashed.", "The report says why. Mend that, and run this again.")
+    report = conduct.conduct(request, baseline, flags.workdir, study_file.as_command(flags.study, given), shard)
+    print((strict_json if flags.json else formats.markdown)(report).rstrip())
+    conduct.require_some_result(report)

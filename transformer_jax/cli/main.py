@@ -24,6 +24,7 @@ COMMANDS = (
     "score",
     "evaluate",
     "ablate",
+    "compare",
     "heads",
     "inspect",
     "plan",
@@ -86,7 +87,8 @@ def _set_up() -> None:
 def define_flags(command: ModuleType, arguments: list[str]) -> tuple[Flags, list[str]]:
     """A command's flags, and the arguments for them. Plugins are imported first, since their settings are flags too.
 
-    A command may name further plugins, by a function `plugins(early)` of its --study and --workdir.
+    A command may name further plugins, by a function `plugins(early)` of its --study and --workdir. One that takes
+    bare words turns them into flags, by `as_flags(arguments)`.
     """
     early, flags = Flags(), Flags()
     early.add_plugin()
@@ -98,7 +100,7 @@ def define_flags(command: ModuleType, arguments: list[str]) -> tuple[Flags, list
         load_plugins(command.plugins(early))
     command.define(flags)
     flags.add_plugin()
-    return flags, arguments
+    return flags, command.as_flags(arguments) if hasattr(command, "as_flags") else arguments
 
 
 def _dispatch(arguments: list[str]) -> None:

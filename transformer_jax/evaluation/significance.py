@@ -10,19 +10,26 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-ALPHA, POWER, RESAMPLES = 0.05, 0.8, 1000
+ALPHA, POWER, RESAMPLES, MOST_SEEDS = 0.05, 0.8, 1000, 1000
 
 
 class Sample(NamedTuple):
-    """One system's score for each seed, and its mean over the seeds on each resample of the sentences."""
+    """One system's score for each seed, and its mean over the seeds on each resample of the sentences.
+
+    `by_run` is the variance over resamples that is particular to one run, which more seeds average away.
+    """
 
     scores: np.ndarray
     resampled: np.ndarray
     sentences: int
+    by_run: float = 0.0
 
 
 class Difference(NamedTuple):
-    """With fewer than two seeds on either side there is only the estimate."""
+    """With fewer than two seeds on either side there is only the estimate.
+
+    With n seeds on each side, the variance would be `per_seed / n + floor`.
+    """
 
     estimate: float
     low: float | None = None
@@ -30,6 +37,8 @@ class Difference(NamedTuple):
     p_value: float | None = None
     standard_error: float | None = None
     degrees_of_freedom: float | None = None
+    per_seed: float = 0.0
+    floor: float = 0.0
 
     def detectable(self, comparisons: int) -> float | None:
         """The true difference that would be found with 80% power, at the strictest level of Holm's correction."""
@@ -37,6 +46,21 @@ class Difference(NamedTuple):
             return None
         quantiles = stats.t.ppf([1 - ALPHA / comparisons / 2, POWER], self.degrees_of_freedom)
         return float(quantiles.sum() * self.standard_error)
+
+    def p_outside(self, margin: float) -> float:
+        """Twice the p-value of two one-sided tests (Schuirmann 1987), so under 0.05 if the interval is within."""
+        room = margin - abs(self.estimate)
+        if not self.standard_error:
+            return float(room <= 0 or self.standard_error is None)
+        return min(1.0, float(2 * stats.t.sf(room / self.standard_error, self.degrees_of_freedom)))
+
+    def seeds_needed(self, now: int, comparisons: int, margin: float | None) -> int | None:
+        """The seeds that would give a verdict with 80% power if the estimate is the truth, if `MOST_SEEDS` can."""
+        seeds = np.arange(now + 1, MOST_SEEDS + 1)
+        quantiles = stats.t.ppf(1 - ALPHA / comparisons / 2, 2 * seeds - 2) + stats.t.ppf(POWER, 2 * seeds - 2)
+        distance = max(abs(self.estimate), (margin or 0) - abs(self.estimate))
+        enough = seeds[quantiles * np.sqrt(self.per_seed / seeds + self.floor) <= distance]
+        return int(enough[0]) if len(enough) else None
 
 
 def resamples(sentences: int, count: int = RESAMPLES) -> np.ndarray:
@@ -46,24 +70,33 @@ def resamples(sentences: int, count: int = RESAMPLES) -> np.ndarray:
 
 def sample(counts: np.ndarray, metric: Callable[[np.ndarray], float], draws: np.ndarray) -> Sample:
     """From counts [seeds sentences kinds]."""
-    resampled = [[metric(total) for total in draws @ seed] for seed in counts]
-    return Sample(np.array([metric(seed.sum(0)) for seed in counts]), np.mean(resampled, axis=0), counts.shape[1])
+    scores = np.array([metric(seed.sum(0)) for seed in counts])
+    resampled = np.array([[metric(total) for total in draws @ seed] for seed in counts])
+    by_run = (resampled - scores[:, None]).var(axis=0, ddof=1).mean() if len(counts) > 1 else 0.0
+    return Sample(scores, resampled.mean(axis=0), counts.shape[1], float(by_run))
 
 
-def compare(variant: Sample, baseline: Sample) -> Difference:
-    """A 95% t interval and a two-sided p-value, with Satterthwaite's (1946) degrees of freedom."""
-    estimate = float(variant.scores.mean() - baseline.scores.mean())
-    if min(len(variant.scores), len(baseline.scores)) < 2:
+def compare(variant: Sample, baseline: Sample, tuning: float = 0.0) -> Difference:
+    """A 95% t interval and a two-sided p-value, with Satterthwaite's (1946) degrees of freedom.
+
+    `tuning` is the variance that comes from not knowing either side's best settings exactly.
+    """
+    sides, estimate = (variant, baseline), float(variant.scores.mean() - baseline.scores.mean())
+    if min(len(side.scores) for side in sides) < 2:
         return Difference(estimate)
-    parts = [(side.scores.var(ddof=1) / len(side.scores), len(side.scores) - 1) for side in (variant, baseline)]
-    parts.append((np.var(variant.resampled - baseline.resampled, ddof=1), max(1, variant.sentences - 1)))
+    parts = [(side.scores.var(ddof=1) / len(side.scores), len(side.scores) - 1) for side in sides]
+    sentences = float(np.var(variant.resampled - baseline.resampled, ddof=1))
+    # The tuning variance is scaled by the spread of the same seeds, so it brings no degrees of freedom of its own.
+    parts = [(part + tuning / 2, count) for part, count in parts] + [(sentences, max(1, variant.sentences - 1))]
     variance = float(sum(part for part, _ in parts))
     if variance < 1e-20:  # Every run gave the same output, as on a task that all solve.
         return Difference(estimate, estimate, estimate, float(abs(estimate) < 1e-9), 0.0, 1.0)
     freedom, error = float(variance**2 / sum(part**2 / count for part, count in parts)), variance**0.5
     margin = float(stats.t.ppf(1 - ALPHA / 2, freedom)) * error
     p_value = float(2 * stats.t.sf(abs(estimate) / error, freedom))
-    return Difference(estimate, estimate - margin, estimate + margin, p_value, error, freedom)
+    per_seed = float(sum(side.scores.var(ddof=1) + side.by_run for side in sides))
+    floor = tuning + max(0.0, sentences - sum(side.by_run / len(side.scores) for side in sides))
+    return Difference(estimate, estimate - margin, estimate + margin, p_value, error, freedom, per_seed, floor)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

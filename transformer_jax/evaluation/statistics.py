@@ -1,32 +1,59 @@
 """Metrics as functions of counts that add up over sentences, so that sentences can be resampled."""
 
-import math
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import sacrebleu
 
-from transformer_jax.evaluation.likelihood import perplexity
-from transformer_jax.evaluation.reports import bleu_metric
-
-Metric = Callable[[np.ndarray], float]
+from transformer_jax.config import registry
+from transformer_jax.config.fields import require
+from transformer_jax.errors import UserError
 
 
-def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], tokenizer: str) -> dict[str, Any]:
-    """sacreBLEU's own n-gram counts for each sentence, which its paired bootstrap resamples too."""
-    metrics = {"bleu": bleu_metric(tokenizer), "chrf": sacrebleu.CHRF()}
-    return {name: metric._extract_corpus_statistics(hypotheses, [references]) for name, metric in metrics.items()}
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """A registered metric, ready to count and to score."""
+
+    component: registry.Component
+
+    @property
+    def title(self) -> str:
+        return self.component.code.scoring.title or self.component.name
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.component.code.scoring.higher_is_better
+
+    @property
+    def per_token(self) -> bool:
+        """Whether its value depends on how the text is cut into tokens."""
+        return "tokens" in self.component.inputs
+
+    def counts(self, sentences: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> list[list[float]]:
+        """A row for each sentence. That of a mean is the value and 1."""
+        is_mean = self.component.code.scoring.combine is None
+        found = [self.component.call(settings, sentence) for sentence in sentences]
+        cause = f"The {self.component} must give {'a finite number' if is_mean else 'as many finite counts'} each time."
+        remedy = "Return one number, or give components.metric a function to `combine` several."
+        try:
+            rows = np.array([[value, 1] for value in found] if is_mean else found, float)
+        except (TypeError, ValueError):
+            raise UserError(cause, remedy) from None
+        require(rows.ndim == 2 and np.isfinite(rows).all(), cause, remedy)
+        return (rows.astype(int) if (rows == rows.round()).all() and abs(rows).max() < 2**53 else rows).tolist()
+
+    def __call__(self, total: np.ndarray) -> float:
+        """The score, from the sum of some sentences' counts."""
+        combine = self.component.code.scoring.combine
+        return float(combine(total.tolist()) if combine else total[0] / total[1])
 
 
-def _from_counts(metric: Any) -> Metric:
-    return lambda total: metric._compute_score_from_stats([int(count) for count in total]).score
-
-
-# The counts of the last two are (nats, tokens) and (nats, bytes).
-METRICS: dict[str, Metric] = {
-    "bleu": _from_counts(sacrebleu.BLEU()),
-    "chrf": _from_counts(sacrebleu.CHRF()),
-    "perplexity": lambda total: perplexity(total[0] / max(total[1], 1)),
-    "bits_per_byte": lambda total: total[0] / max(total[1], 1) / math.log(2),
-}
+def metric_named(name: str) -> Metric:
+    component = registry.find("metric", name)
+    require(
+        hasattr(component.code, "scoring"),
+        f"The {component} does not say whether a higher score is better.",
+        "Put @components.metric(higher_is_better=True), or False, under its @components.register line.",
+    )
+    return Metric(component)

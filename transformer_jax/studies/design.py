@@ -1,172 +1,221 @@
-"""A study: a baseline, its variants and a number of seeds, from flags or from a TOML file."""
+"""A study as it was asked for: a baseline, its variants, and how they are to be tuned, matched and scored."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
+import math
 import re
-import tomllib
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from transformer_jax.config import Config, preset
-from transformer_jax.config.fields import require
-from transformer_jax.config.tree import parse_value
+from transformer_jax.config import Config, preset, registry
+from transformer_jax.config.fields import Affects, as_text, require
+from transformer_jax.config.tree import parse_value, setting_named
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.files import to_path
+from transformer_jax.studies.study_file import Request
 
 BASELINE = "baseline"
 MAX_RUNS = 10_000
+BUDGETS = ("parameters", "flops", "time")
 Changes = dict[str, Any]
 
-_KEYS = {
-    "title": str,
-    "preset": str,
-    "seeds": int,
-    "primary": str,
-    "grid": bool,
-    "baseline": dict,
-    "vary": dict,
-    "variants": dict,
-}
-_SHARED = ("train.seed", "data.test_", "data.dev_", "decode.bleu_tokenizer")
+# What a metric may ask for, of a sentence or of a language model's block of text.
+LIKELIHOOD_INPUTS = ("nats", "tokens", "size")
+TRANSLATION_INPUTS = ("source", "hypothesis", "reference", "bleu_tokenizer")
+
+
+def slug(changes: Changes) -> str:
+    """A folder's name, which no other changes have."""
+    words = "-".join(f"{name.partition('.')[2]}-{value}" for name, value in sorted(changes.items()))
+    digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', words)[:60]}-{digest[:6]}"
+
+
+def label(changes: Changes) -> str:
+    return ", ".join(f"{name}={as_text(value)}" for name, value in changes.items())
 
 
 class Variant(NamedTuple):
     name: str
     changes: Changes  # From the baseline.
+    file: str = ""  # The study file that it came from, if any.
 
     @property
     def folder(self) -> str:
         """It follows from the changes alone, so a variant can be renamed without being trained again."""
-        if not self.changes:
-            return BASELINE
-        words = "-".join(f"{name.partition('.')[2]}-{value}" for name, value in sorted(self.changes.items()))
-        digest = hashlib.sha256(json.dumps(self.changes, sort_keys=True).encode()).hexdigest()
-        return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', words)[:60]}-{digest[:6]}"
+        return slug(self.changes) if self.changes else BASELINE
 
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """`variants` begins with the baseline. `aliases` names those that repeat another, and says which."""
+    """`variants` begins with the baseline. `tune` has each field's values, or none for a search."""
 
-    title: str
     baseline: Config
     variants: list[Variant]
     seeds: list[int]
     primary: str
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    metrics: tuple[str, ...]
+    title: str = "Ablation study"
+    tune: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    match: str = ""
+    sizes: tuple[float, ...] = (1.0,)
+    margin: float | None = None
+    file: str = ""
+
+    def config(self, variant: Variant) -> Config:
+        """A variant's own training files replace the corpus's training set, and leave it its dev and test sets."""
+        changed = self.baseline.override({"data.corpus": self.baseline.data.corpus} | variant.changes)
+        return dataclasses.replace(changed, explicit=self.baseline.explicit | set(variant.changes))
 
     @property
-    def metrics(self) -> tuple[str, ...]:
-        return metrics_of(self.baseline)
-
-    def config(self, variant: Variant, seed: int) -> Config:
-        return self.baseline.override(variant.changes | {"train.seed": seed})
-
-    def runs(self) -> list[tuple[Variant, int]]:
-        """Seed by seed, so that a study cut short has some of every variant, and more seeds move no run's shard."""
-        return [(variant, seed) for seed in self.seeds for variant in self.variants]
+    def tuning_seed(self) -> int:
+        """Far from the seeds that are scored, so that adding some neither meets it nor moves it."""
+        return (self.baseline.train.seed + 1_000_000) % 2**31
 
 
-def metrics_of(config: Config) -> tuple[str, ...]:
-    """The first is the primary metric by default."""
-    return ("bleu", "chrf", "perplexity") if config.model.has_encoder else ("bits_per_byte", "perplexity")
-
-
-def _dotted(table: Any, prefix: str = "") -> Changes:
-    if not isinstance(table, dict):
-        return {prefix.removesuffix("."): table}
-    return {name: value for key, inner in table.items() for name, value in _dotted(inner, f"{prefix}{key}.").items()}
-
-
-def read_study_file(name: str) -> dict[str, Any]:
-    try:
-        content = tomllib.loads(to_path(name).read_bytes().decode("utf-8-sig"))
-    except (FileNotFoundError, IsADirectoryError):
-        raise UserError(f"There is no study file {name!r}.", "Check the path.") from None
-    except ValueError as error:
-        raise UserError(f"{name} is not TOML in UTF-8: {error}.", "See experiments/ for examples.") from None
-    for key, value in content.items():
-        require(key in _KEYS, f"{name} has the unknown key {key!r}.", suggest(key, _KEYS))
-        require(type(value) is _KEYS[key], f"In {name}, {key} cannot be {value!r}.", f"Give a {_KEYS[key].__name__}.")
-    variants = {label: _dotted(changes) for label, changes in content.get("variants", {}).items()}
-    return content | {key: _dotted(content.get(key, {})) for key in ("baseline", "vary")} | {"variants": variants}
-
-
-def parse_vary(flags: Sequence[str]) -> dict[str, list[str]]:
-    factors: dict[str, list[str]] = {}
-    for flag in flags:
-        field, _, values = flag.partition("=")
-        require(values, f"--vary={flag} has no values.", "Write it as in --vary=model.positions=learned,rotary.")
-        factors.setdefault(field.strip(), []).extend(value.strip() for value in values.split(","))
-    return factors
-
-
-def _label(changes: Changes) -> str:
-    return ", ".join(
-        f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items()
+def _varied(request: Request) -> list[Changes]:
+    vary = request.get("vary", {})
+    factors = [[{field: _value(field, value)} for value in values] for field, values in vary.items()]
+    for field, values in vary.items():
+        require(values, f"{field} is varied over no values.", "Give at least one.")
+    if not (request.get("grid") and factors):
+        return [one for factor in factors for one in factor]
+    require(
+        (count := math.prod(map(len, factors))) <= MAX_RUNS,
+        f"The grid is too large: it has {count:,} variants, and a study may have {MAX_RUNS:,} runs.",
+        "Vary fewer fields or values, or leave out --grid to vary one field at a time.",
     )
+    return [{name: x for part in point for name, x in part.items()} for point in itertools.product(*factors)]
 
 
-def _meaning(config: Config) -> Changes:
-    return config.flat() | {f"model.{name}": value for name, value in config.model.spelt_out().items()}
+def _value(field: str, value: Any) -> Any:
+    return setting_named(field).checked(field, parse_value(field, value))
 
 
-def _checked(name: str, baseline: Config, changes: Changes) -> Config:
+def _variant(study: Study, name: str, given: Changes, file: str) -> Variant:
+    baseline = study.baseline
     try:
-        config = baseline.override(changes)
+        changes = {field: _value(field, value) for field, value in given.items()}
+        config = study.config(Variant(name, changes))
         config.sized()
     except UserError as error:
         raise UserError(f"The variant {name!r} is invalid. {error.cause}", error.remedy) from None
     for field in changes:
-        require(not field.startswith(_SHARED), f"The variant {name!r} changes {field}.", "All runs must share that.")
+        shared = setting_named(field).shared
+        require(not shared, f"The variant {name!r} changes {field}.", "All runs must share that.")
     require(
         config.model.has_encoder == baseline.model.has_encoder,
         f"The variant {name!r} and the baseline are not the same kind of model.",
         "Study translation models and language models apart.",
     )
-    return config
+    # In a fine-tune, naming the preset's own value is a change too: it overrules what the model would bring.
+    before = {name: x for name, x in baseline.flat().items() if not config.train.init_from or name in baseline.explicit}
+    return Variant(name, {field: x for field, x in changes.items() if field not in before or x != before[field]}, file)
 
 
-def make_study(plan: Mapping[str, Any]) -> Study:
-    """From the keys of a study file. Every variant is checked here, before anything trains."""
-    baseline = preset(plan.get("preset", "base")).override(plan.get("baseline", {}))
-    seeds, metrics = plan.get("seeds", 3), metrics_of(baseline)
-    primary = plan.get("primary") or metrics[0]
-    require(primary in metrics, f"The primary metric cannot be {primary!r}.", suggest(primary, metrics))
+def _metrics(request: Request, baseline: Config) -> tuple[str, tuple[str, ...]]:
+    translates = baseline.model.has_encoder
+    usual = ["bleu", "chrf", "perplexity"] if translates else ["bits_per_byte", "perplexity"]
+    primary = request.get("primary") or usual[0]
+    names = tuple(dict.fromkeys([*usual, primary, *request.get("metrics", [])]))
+    offered = LIKELIHOOD_INPUTS + TRANSLATION_INPUTS * translates
+    for name in names:
+        metric = registry.find("metric", name, "The primary metric" if name == primary else "A metric")
+        for wanted in metric.inputs:
+            require(
+                wanted in offered,
+                f"The metric {name!r} takes {wanted!r}, which a study of this kind of model does not supply.",
+                f"Choose a metric that takes only some of: {', '.join(offered)}.",
+            )
+    for flag in baseline.explicit & registry.settings_of("metric").keys():
+        owner = flag.partition(".")[0]
+        require(owner in names, f"{flag} is a setting of a metric that is not in use.", f"Add --metrics={owner}.")
+    return primary, names
+
+
+def _tuned(request: Request) -> dict[str, list[Any]]:
+    adjusted = {"parameters": "model.d_ff", "flops": "train.steps", "time": "train.steps"}.get(request.get("match", ""))
+    scaled = ("model.d_model", "model.d_ff", "train.steps") if request.get("sizes") else ()
+    tune = {}
+    for field, values in request.get("tune", {}).items():
+        setting, cause = setting_named(field), f"{field} cannot be tuned."
+        require(not setting.shared, cause, "All runs must share it.")
+        require(setting.affects >= Affects.STOPPING, cause, "Tuning goes by dev loss, on which it has no effect.")
+        same_text = not field.startswith("data.") and field != "train.init_from"
+        require(same_text, cause, "Dev losses on other text or tokens cannot be compared. Use --vary.")
+        require(field != adjusted and field not in scaled, cause, "--match or --sizes sets it.")
+        tune[field] = list(dict.fromkeys(_value(field, value) for value in values))
+        require(len(tune[field]) != 1, f"{field} is tuned over one value.", "Give several, or none for a search.")
+    return tune
+
+
+def _sizes(request: Request) -> tuple[float, ...]:
+    if not (given := request.get("sizes")):
+        return (1.0,)
+    cause, remedy = f"The sizes cannot be {','.join(map(str, given))}.", "Give two or more, as in --sizes=0.5,1,2."
+    try:
+        sizes = tuple(sorted({float(size) for size in given}))
+    except (TypeError, ValueError):
+        raise UserError(cause, remedy) from None
+    require(len(sizes) > 1 and all(1e-4 <= size <= 1e4 for size in sizes), cause, remedy)
+    return sizes
+
+
+def baseline_of(request: Request) -> Config:
+    name = request.get("preset", "base")  # It is empty for a Config that was built from nothing.
+    return (preset(name) if name else Config()).override(request.get("baseline", {}))
+
+
+def make_study(request: Request, baseline: Config) -> Study:
+    """Checks all that can be checked without reading a file."""
     require(
         baseline.parallel.num_processes == 1 and not baseline.parallel.detect_cluster,
         "Each run of a study has one host.",
-        "Give each host its own runs with --shard=I/N.",
+        "Run the same command on each host, or use --launcher=slurm.",
     )
-    factors = [
-        [{field: parse_value(field, value)} for value in (values if isinstance(values, list) else [values])]
-        for field, values in plan.get("vary", {}).items()
-    ]
-    points = (
-        itertools.product(*factors)
-        if plan.get("grid") and factors
-        else ((one,) for factor in factors for one in factor)
+    match, margin, seeds = request.get("match", ""), request.get("margin"), request.get("seeds", 3)
+    require(not match or match in BUDGETS, f"--match cannot be {match!r}.", suggest(match, BUDGETS))
+    require(
+        margin is None or 0 < margin < math.inf,
+        f"The margin cannot be {margin}.",
+        "Give the smallest difference that matters, above 0 and in the units of the primary metric.",
     )
-    varied = [{k: v for part in point for k, v in part.items()} for point in itertools.islice(points, MAX_RUNS + 1)]
-    wanted = [(_label(changes), changes) for changes in varied] + list(plan.get("variants", {}).items())
+    require(1 <= seeds <= MAX_RUNS, f"The study cannot have {seeds} seeds.", f"Give 1 to {MAX_RUNS:,}.")
+    primary, metrics = _metrics(request, baseline)
+    study = Study(
+        baseline,
+        [Variant(BASELINE, {})],
+        [baseline.train.seed + number for number in range(seeds)],
+        primary,
+        metrics,
+        title=request.get("title", Study.title),
+        tune=_tuned(request),
+        match=match,
+        sizes=_sizes(request),
+        margin=margin,
+        file=request.get("file", ""),
+    )
+    baseline.override({"train.seed": study.seeds[-1]})
+
+    wanted = [(label(changes), changes) for changes in _varied(request)] + list(request.get("variants", {}).items())
     require(wanted, "The study has no variants.", "Give --vary=FIELD=A,B, or a --study file with [vary] or [variants].")
     require(
-        1 <= seeds <= MAX_RUNS // len(wanted), f"The study cannot have {seeds} seeds.", f"Plan 1 to {MAX_RUNS} runs."
+        (runs := len(wanted) * seeds * len(study.sizes)) <= MAX_RUNS,
+        f"The study is too large: its {len(wanted):,} variants{' in a grid' * bool(request.get('grid'))} "
+        f"need {runs:,} runs.",
+        f"Plan at most {MAX_RUNS:,}.",
     )
+    variants, by_flags = {BASELINE: study.variants[0]}, request.get("varied_by_flags", ())
+    for name, given in wanted:
+        from_flags = name not in request.get("variants", {}) and any(field in by_flags for field in given)
+        variant = _variant(study, name, given, "" if from_flags else study.file)
+        same = variants.setdefault(name, variant).changes == variant.changes
+        require(same, f"Two variants are called {name!r}.", "Rename one.")
+    study = dataclasses.replace(study, variants=list(variants.values()))
 
-    variants, aliases, before = [Variant(BASELINE, {})], {}, baseline.flat()
-    seen = {repr(_meaning(baseline)): BASELINE}
-    for name, changes in wanted:
-        config = _checked(name, baseline, changes)
-        if twin := seen.get(meaning := repr(_meaning(config))):
-            aliases[name] = twin
-            continue
-        require(name not in seen.values(), f"Two variants are called {name!r}.", "Rename one.")
-        seen[meaning] = name
-        variants.append(
-            Variant(name, {field: value for field, value in config.flat().items() if value != before[field]})
-        )
-    numbers = [baseline.train.seed + number for number in range(seeds)]
-    return Study(plan.get("title", "Ablation study"), baseline, variants, numbers, primary, aliases)
+    unused = set(baseline.stray_settings()) & baseline.explicit
+    for variant in study.variants[1:] if unused else ():
+        unused &= set(study.config(variant).stray_settings())
+    if unused and not any(setting_named(field).kind for field in study.tune):
+        raise UserError(f"{min(unused)} is a setting of a component that no variant uses.", "Leave it out.")
+    return study

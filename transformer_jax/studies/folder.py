@@ -1,82 +1,135 @@
-"""A study's workdir: `study.json`, a shared token cache, and `runs/VARIANT/seed-N/` with a `result.json` in each."""
+"""`study.json`: the baseline of a study's folder, and the variants and seeds that all commands have added to it."""
 
+import contextlib
 import dataclasses
-import tempfile
+import os
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from transformer_jax.config import Config, resolving
-from transformer_jax.config.run import FILE_FIELDS
-from transformer_jax.config.tree import describe, differences
-from transformer_jax.data.corpus import SPLITS, find_corpus
-from transformer_jax.errors import UserError
+from transformer_jax.config.fields import Affects, require
+from transformer_jax.config.tree import describe, differences, setting_named
+from transformer_jax.errors import UserError, suggest
 from transformer_jax.files import read_json, write_json
 from transformer_jax.storage.description import FORMAT_VERSION, require_readable
-from transformer_jax.studies.design import Study, Variant, make_study
+from transformer_jax.storage.lock import Busy, locked
+from transformer_jax.studies.arms import Inputs
+from transformer_jax.studies.design import Study, Variant, label
 
-# These change no score beyond rounding. Files may move, since their content is what is compared.
-_INCIDENTAL = (
-    *("parallel.", "data.dir", "data.cache_dir", "model.remat", "model.scan_layers", "model.attention_kernel"),
-    *(f"train.{name}" for name in ("micro_batch_tokens", "log_every", "keep_checkpoints", "profile_steps")),
-    *(f"data.{name}" for name in FILE_FIELDS),
-)
+Stored = dict[str, Any]
 
-
-def run_folder(workdir: epath.Path, variant: Variant, seed: int) -> epath.Path:
-    return workdir / "runs" / variant.folder / f"seed-{seed}"
+_ANY_FILE = "*"
 
 
-def read_result(run: epath.Path) -> dict[str, Any]:
-    """Its `status` is `done`, `diverged`, `crashed` or `pending`."""
-    return read_json(run / "result.json") if (run / "result.json").exists() else {"status": "pending"}
-
-
-def _fingerprints(study: Study) -> dict[str, str]:
-    with tempfile.TemporaryDirectory() as scratch:
-        for variant in study.variants:
-            if any(field.startswith("data.") for field in variant.changes):
-                find_corpus(study.baseline.override(variant.changes), scratch)
-        corpus = find_corpus(study.baseline, scratch)
-        if len(corpus.splits) == 1:
-            raise UserError("The study has nothing to be scored on.", "Give it a dev set, and if you can a test set.")
-        return corpus.fingerprints(SPLITS)
-
-
-def as_begun(plan: dict[str, Any], workdir: epath.Path) -> Study:
-    """The study of this plan, with its preset as it was when the workdir's runs began."""
-    study = make_study(plan)
-    if not (workdir / "study.json").exists():
-        return study
-    stored = read_json(workdir / "study.json")
+def read_stored(workdir: epath.Path) -> Stored:
+    """Empty if no study has begun there."""
+    path = workdir / "study.json"
+    if not path.exists():
+        foreign = any((workdir / name).exists() for name in ("config.json", "report.md", "report.json", "report.tex"))
+        require(not foreign or path.exists(), f"{workdir} holds something other than a study.", "Name a new --workdir.")
+        require(workdir.is_dir() or not workdir.exists(), f"{workdir} is a file.", "Name a folder.")
+        return {}
+    stored = read_json(path)
     require_readable(stored, workdir)
-    begun = resolving.as_begun(study.baseline, resolving.Resolved(Config.from_dict(stored["baseline"])))
-    kept = {name: new for name, (_, new) in differences(study.baseline, begun).items()}
-    return make_study(plan | {"baseline": plan.get("baseline", {}) | kept})
+    whole = stored.keys() >= {"baseline", "variants", "seeds", "corpus"}
+    require(whole, f"{path} is damaged.", "Restore the file from a copy.")
+    return stored
 
 
-def register(study: Study, workdir: epath.Path) -> Study:
-    """Records the study, and returns it joined with the variants and seeds that the workdir had before."""
-    path, corpus = workdir / "study.json", _fingerprints(study)
-    if path.exists():
-        stored = read_json(path)
-        require_readable(stored, workdir)
-        changes = differences(Config.from_dict(stored["baseline"]), study.baseline)
-        changes = {name: values for name, values in changes.items() if not name.startswith(_INCIDENTAL)}
-        texts = sorted(name for name in corpus | stored["corpus"] if corpus.get(name) != stored["corpus"].get(name))
-        unlike = describe(changes) or f"the text of {', '.join(texts)}"
-        if (changes or texts) and any(workdir.glob("runs/*/*/checkpoints")):
-            raise UserError(
-                f"{workdir} holds a study with another baseline: {unlike}.",
-                "Go on with its own settings, or name a new --workdir.",
-            )
-        if not changes and not texts:
-            taken = {variant.folder for variant in study.variants} | {variant.name for variant in study.variants}
-            earlier = [v for v in map(Variant._make, stored["variants"]) if not taken & {v.folder, v.name}]
-            seeds = sorted({*study.seeds, *stored["seeds"]})
-            study = dataclasses.replace(study, variants=study.variants + earlier, seeds=seeds)
-    elif any((workdir / name).exists() for name in ("config.json", "report.md", "report.json", "report.tex")):
-        raise UserError(f"{workdir} holds something other than a study.", "Name a new --workdir.")
-    content = {"baseline": study.baseline.to_dict(), "variants": study.variants, "seeds": study.seeds, "corpus": corpus}
-    write_json(path, {"format_version": FORMAT_VERSION, "kind": "study", **content})
-    return study
+@contextlib.contextmanager
+def held(workdir: epath.Path) -> Iterator[None]:
+    """Waits for other commands to let go of the study's own files."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(locked(workdir / ".claims"))
+                break
+            except Busy:
+                time.sleep(0.1)
+        yield
+
+
+def as_begun(asked: Config, stored: Stored) -> Config:
+    """The baseline, with its preset as it was when the study began."""
+    if not stored:
+        return asked
+    before = resolving.Resolved(Config.from_dict(stored["baseline"]), stored.get("preset", ""), stored.get("overrides"))
+    return resolving.as_begun(asked, before)
+
+
+def unlike_training(stored: Stored, baseline: Config, inputs: Inputs) -> str:
+    """In words, how the stored baseline was trained otherwise."""
+    changes = {
+        name: values
+        for name, values in differences(Config.from_dict(stored["baseline"]), baseline).items()
+        if setting_named(name).affects >= Affects.STOPPING and not setting_named(name).local
+    }
+    before = {name: digest for name, digest in stored["corpus"].items() if not name.startswith("data.test")}
+    texts = sorted(name for name in before | inputs.texts if before.get(name) != inputs.texts.get(name))
+    return describe(changes) or (f"the text of {', '.join(texts)}" if texts else "")
+
+
+def require_same_baseline(stored: Stored, baseline: Config, inputs: Inputs, workdir: epath.Path) -> bool:
+    """Another baseline may take over a folder only if it holds no checkpoints. Says whether it is the same."""
+    unlike = stored and unlike_training(stored, baseline, inputs)
+    if unlike and any(workdir.glob("runs/*/*/checkpoints")):
+        raise UserError(
+            f"{workdir} holds a study with another baseline: {unlike}.",
+            "Go on with its own settings, or name a new --workdir.",
+        )
+    return bool(stored) and not unlike
+
+
+def _stored_variants(stored: Stored) -> list[Variant]:
+    # Format 1 does not say where a variant came from, but only a file can give one a name of its own.
+    return [
+        Variant(name, changes, file[0] if file else _ANY_FILE * (name != label(changes)))
+        for name, changes, *file in stored["variants"][1:]
+    ]
+
+
+def _is_from(variant: Variant, file: str) -> bool:
+    has_moved = os.path.basename(variant.file) == os.path.basename(file) and not epath.Path(variant.file).exists()
+    return bool(file) and (variant.file in (file, _ANY_FILE) or has_moved)
+
+
+def joined(study: Study, stored: Stored, forget: list[str]) -> Study:
+    """With the folder's earlier variants and seeds, but for those to `forget` and those that its file has lost."""
+    earlier = _stored_variants(stored) if stored else []
+    for name in forget:
+        asked = any(name == variant.name for variant in study.variants)
+        require(not asked, f"{name!r} is both asked for and to be forgotten.", "Leave out one of the two.")
+    variants = list(study.variants)
+    for variant in earlier:
+        if variant.name in forget or _is_from(variant, study.file) or any(variant.folder == v.folder for v in variants):
+            continue
+        taken = any(variant.name == other.name for other in variants)
+        variants.append(variant._replace(name=f"{variant.name} ({label(variant.changes)})") if taken else variant)
+    return dataclasses.replace(study, variants=variants, seeds=sorted({*study.seeds, *stored.get("seeds", [])}))
+
+
+def require_known(forget: list[str], stored: Stored) -> None:
+    names = [variant.name for variant in _stored_variants(stored)] + stored.get("forgotten", []) if stored else []
+    for name in forget:
+        require(name in names, f"The study has no variant {name!r} to forget.", suggest(name, names, show=99))
+
+
+def write_stored(
+    study: Study, inputs: Inputs, commands: dict[str, str], forgotten: list[str], workdir: epath.Path
+) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "kind": "study",
+        "preset": study.baseline.preset,
+        "overrides": resolving.overrides_of(study.baseline),
+        "baseline": study.baseline.without_strays().to_dict(),
+        "variants": study.variants,
+        "commands": commands,
+        "forgotten": forgotten,
+        "seeds": study.seeds,
+        "corpus": inputs.texts | inputs.scored_texts,
+    }
+    write_json(workdir / "study.json", content)

@@ -1,71 +1,192 @@
-"""Runs a study's runs one after another, each in a process of its own, so that a crash costs one run."""
+"""Keeps this machine's workers busy with the runs that the planner asks for and no other command has claimed."""
 
 import collections
 import contextlib
-import json
-import logging
+import dataclasses
+import multiprocessing.connection
 import os
-import subprocess
-import sys
 import threading
-from typing import IO
+import time
+from collections.abc import Callable
+from typing import Any
 
 from etils import epath
 
-from transformer_jax.config import Config
 from transformer_jax.errors import Stopped
 from transformer_jax.files import is_remote, write_json
-from transformer_jax.studies.design import Study
-from transformer_jax.studies.folder import read_result, run_folder
+from transformer_jax.storage.lock import Busy
+from transformer_jax.studies import hardware, shipping
+from transformer_jax.studies.arms import Run
+from transformer_jax.studies.planner import Plan, Result, plan_study
+from transformer_jax.studies.progress import StudyProgress
+from transformer_jax.studies.results import Results, read_or_nothing
+from transformer_jax.studies.survey import Survey, components_of
+from transformer_jax.studies.tasks import Task
+from transformer_jax.studies.workers import Worker
 from transformer_jax.training.stopping import stop_requests
 
-logger = logging.getLogger(__name__)
-
 _STOPPED = "The study is stopped. The same command goes on from there."
+_POLL_SECONDS = 1.0  # How often the runs of other commands are looked at.
 
 
-def _work(config: Config, run: epath.Path, stop: threading.Event) -> None:
-    run.mkdir(parents=True, exist_ok=True)
-    (run / "result.json").unlink(missing_ok=True)
-    job = {"settings": config.to_dict(), "explicit": sorted(config.explicit), "folder": os.fspath(run)}
-    last_lines: collections.deque[str] = collections.deque(maxlen=2)
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """The part of a study that one command answers for. Of the other runs it only rescores those that are trained."""
 
-    def keep_log(output: IO[str]) -> None:
-        with contextlib.nullcontext(sys.stderr) if is_remote(run) else open(run / "train.log", "a", 1, "utf-8") as log:
-            for line in output:
-                log.write(line)
-                last_lines.append(line.strip())
+    variants: list[str]
+    seeds: list[int]
+    shard: tuple[int, int] = (0, 1)
 
-    command = [sys.executable, "-X", "utf8", "-m", "transformer_jax.studies.worker", json.dumps(job)]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
-    ) as worker:
-        reader = threading.Thread(target=keep_log, args=[worker.stdout])
-        reader.start()
-        while worker.poll() is None and not stop.wait(0.1):
-            pass
-        worker.terminate()
-        reader.join()
-    if stop.is_set():
+    def open_runs(self, plans: list[Plan], result_of: Callable[[Run], Result]) -> list[Run]:
+        """Trials first, since seeds wait for them. All shards need the trials, so whichever is free takes one."""
+        own = [plan for plan in plans if plan.arm.variant.name in self.variants]
+        runs = [run for plan in own for run in plan.runs if run.role != "seed"]
+        # Seed by seed, so that more seeds move no run to another shard.
+        cells = [(plan, seed) for seed in self.seeds for plan in own][self.shard[0] :: self.shard[1]]
+        runs += [run for plan, seed in cells for run in plan.seeds if run.seed == seed]
+        others = [run for plan in plans for run in plan.seeds if plan not in own or run.seed not in self.seeds]
+        runs += [run for run in others if result_of(run).get("trained")]
+        return [run for run in runs if result_of(run)["status"] == "pending"]
+
+
+def _task(run: Run, folder: epath.Path, found: Survey, workdir: epath.Path) -> Task:
+    config, parallel = run.config, run.arm.config.parallel
+    incidental: dict[str, Any] = {
+        "data.cache_dir": config.data.cache_dir or os.fspath(workdir / "cache"),
+        # The split of a CPU changes the rounding, so it must not depend on --jobs or on the machine.
+        "parallel.cpu_devices": parallel.cpu_devices or parallel.fsdp * parallel.tensor,
+    }
+    incidental |= {} if run.role == "seed" else {"train.bleu_sentences": 0}
+    scored = {name: run.scoring_fingerprint(name) for name in found.study.metrics if run.role == "seed"}
+    return Task(config.override(incidental), os.fspath(folder), run.arm.inputs, run.fingerprint, scored)
+
+
+def _outcome(result: Result, primary: str) -> str:
+    if "reason" in result or result["status"] != "done":
+        return result.get("reason", "")
+    if "scores" in result:
+        return f"{primary} {result['scores'][primary]:.3f}"
+    return "" if result.get("dev_loss") is None else f"dev loss {result['dev_loss']:.4f}"
+
+
+class _Runner:
+    def __init__(self, found: Survey, workdir: epath.Path, workers: list[Worker], stop: threading.Event) -> None:
+        self._found, self._workdir, self._workers, self._stop = found, workdir, workers, stop
+        self._results = Results(workdir, found.study.metrics, retry_before=time.time())
+        self._busy: dict[Worker, tuple[Run, contextlib.ExitStack]] = {}
+        self._deaths: collections.Counter[Run] = collections.Counter()
+        self._ended: list[Run] = []
+        self._over: set[Run] = set()
+        self._progress = StudyProgress()
+
+    def run(self, assignment: Assignment, waits: bool) -> None:
+        while not self._stop.is_set():
+            plans = plan_study(self._found.study, self._found.arms, self._results)
+            self._progress.planned(plans, self._results)
+            while self._ended:
+                result = self._results(run := self._ended.pop(0))
+                self._progress.say(f"{run.name}: {result['status']}. {_outcome(result, self._found.study.primary)}")
+            taken = self._over | {run for run, _ in self._busy.values()}
+            runs = [run for run in assignment.open_runs(plans, self._results) if run not in taken]
+            elsewhere = self._hand_out(runs)
+            may_follow = waits or any(plan.unplanned for plan in plans if plan.arm.variant.name in assignment.variants)
+            if not (self._busy or (elsewhere and may_follow)):
+                return
+            self._wait(_POLL_SECONDS if elsewhere and len(self._busy) < len(self._workers) else None)
         raise Stopped(_STOPPED)
-    if not (run / "result.json").exists():
-        write_json(
-            run / "result.json",
-            {"status": "crashed", "reason": f"Exit status {worker.returncode}. {' '.join(last_lines)}"},
-        )
+
+    def _hand_out(self, runs: list[Run]) -> bool:
+        """Gives each idle worker a run, and says whether other commands have some."""
+        elsewhere = False
+        for worker in (worker for worker in self._workers if worker not in self._busy):
+            # A worker keeps to what it has compiled, and else takes what no other has.
+            begun = set().union(*(other.compiled for other in self._workers))
+            runs.sort(key=lambda run: (run.arm.config.model not in worker.compiled, run.arm.config.model in begun))
+            while runs and worker not in self._busy:
+                try:
+                    self._begin(worker, runs.pop(0))
+                except Busy:
+                    elsewhere = True
+        return elsewhere
+
+    def _begin(self, worker: Worker, run: Run) -> None:
+        with contextlib.ExitStack() as claim:
+            claim.enter_context(self._results.claimed(run))
+            if (result := self._results(run))["status"] != "pending":
+                raise Busy(self._workdir)  # Another command has just finished it, and the plan is out of date.
+            folder = self._results.make_room(run)
+            worker.give(_task(run, folder, self._found, self._workdir))
+            self._busy[worker] = run, claim.pop_all()
+        rescores = result.get("trained") and (folder / "checkpoints").exists()
+        self._progress.say(f"{run.name}: {'scoring' if rescores else 'training'}. See {folder / 'train.log'}")
+
+    def _wait(self, seconds: float | None) -> None:
+        """Until a run ends, the time is up, or the study is stopped."""
+        began, running = time.monotonic(), len(self._busy)
+        while len(self._busy) == running and not self._stop.is_set():
+            if seconds is not None and time.monotonic() > began + seconds:
+                return
+            ready = multiprocessing.connection.wait([worker.connection for worker in self._busy], 0.25)
+            for worker in [worker for worker in self._busy if worker.connection in ready]:
+                self._hear(worker, *worker.receive())
+
+    def _hear(self, worker: Worker, kind: str, content: Any) -> None:
+        run, claim = self._busy[worker]
+        if kind == "step":
+            return self._progress.reached(run, content)
+        if kind == "refused":
+            raise content
+        with claim:
+            del self._busy[worker]
+            if kind == "failed":
+                worker.end()
+                self._crashed(run, content)
+            elif kind == "died":
+                # A signal for the whole job may reach a worker first. Any other death gets a second try.
+                self._deaths[run] += 1
+                if self._stop.wait(0.5) or self._deaths[run] == 1:
+                    return None
+                log = self._results.folder(run) / "train.log"
+                lines = [] if is_remote(log) or not log.exists() else log.read_bytes().splitlines()[-2:]
+                self._crashed(run, f"Exit status {content}. {b' '.join(lines).decode(errors='replace')}")
+            self._over.add(run)
+            self._ended.append(run)
+        return None
+
+    def _crashed(self, run: Run, reason: str) -> None:
+        path = self._results.folder(run) / "result.json"
+        crash = {"status": "crashed", "reason": " ".join(reason.split()), "time": time.time()}
+        before = read_or_nothing(path)
+        # A crash in scoring costs nothing of what training had recorded.
+        kept = before if before.get("fingerprint") == run.fingerprint else {}
+        write_json(path, kept | crash | {"fingerprint": run.fingerprint}, indent=None)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.ask_to_end()
+        for worker in self._workers:
+            worker.end()
+        for _, claim in self._busy.values():
+            claim.close()
+        self._progress.close()
 
 
-def run_study(study: Study, workdir: epath.Path, shard: int, shards: int) -> None:
-    """Does this shard's runs that are not finished. One that crashed is tried again, and one that diverged is not."""
-    runs = study.runs()[shard::shards]
-    with stop_requests() as stop:
-        for number, (variant, seed) in enumerate(runs, 1):
-            run, config = run_folder(workdir, variant, seed), study.config(variant, seed)
-            label = f"[{number}/{len(runs)}] {variant.name}, seed {seed}"
-            if read_result(run)["status"] in ("pending", "crashed"):
-                logger.info(f"{label}: training. See {run / 'train.log'}")
-                _work(config.override({"data.cache_dir": config.data.cache_dir or workdir / "cache"}), run, stop)
-            result = read_result(run)
-            outcome = result.get("reason") or f"{study.primary} {result['scores'][study.primary]:.3f}"
-            logger.info(f"{label}: {result['status']}. {outcome}")
+def most_at_once(found: Survey) -> int:
+    """How many runs may be ready at the same time."""
+    widths = [[len(grid.values) if grid.start is None else 3 for grid in arm.grids.values()] for arm in found.arms]
+    return sum(max([len(found.study.seeds), *trials]) for trials in widths)
+
+
+def run_study(
+    found: Survey, assignment: Assignment, workdir: epath.Path, machine: hardware.Machine, jobs: int, waits: bool = True
+) -> None:
+    """Does the runs that are not finished. One that crashed before is tried again, and one that diverged is not.
+
+    With `waits`, it also sees the runs of other commands to their end, and takes over those whose command dies.
+    """
+    parallel = found.study.baseline.parallel
+    jobs = jobs or min(hardware.default_jobs(machine, parallel), most_at_once(found))
+    shipment = shipping.pack(components_of(found))
+    workers = [Worker(share, shipment) for share in hardware.shares(machine, jobs, parallel)]
+    with stop_requests() as stop, contextlib.closing(_Runner(found, workdir, workers, stop)) as runner:
+        runner.run(assignment, waits)

@@ -1,119 +1,205 @@
-"""From the results of a study's runs to the content of its report."""
+"""From a study's plans and results to the figures of its report."""
 
+import os
 import statistics
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from transformer_jax.evaluation import significance
-from transformer_jax.evaluation.statistics import METRICS
+from transformer_jax.config.resolving import overrides_of
+from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.storage.description import FORMAT_VERSION
-from transformer_jax.studies.design import Study, Variant
-from transformer_jax.studies.folder import read_result, run_folder
+from transformer_jax.studies import scaling, tuning, verdicts
+from transformer_jax.studies.arms import Run, plugins_of
+from transformer_jax.studies.design import Study
+from transformer_jax.studies.planner import Plan, Result, ResultOf, plan_study
+from transformer_jax.studies.results import Results
+from transformer_jax.studies.survey import Survey, components_of
+from transformer_jax.studies.verdicts import Outcome
 from transformer_jax.training.metrics import read_metrics, series
 
-Result = dict[str, Any]
+Report = dict[str, Any]
+Row = dict[str, Any]
 
-TITLES = {"bleu": "BLEU", "chrf": "chrF", "perplexity": "Perplexity", "bits_per_byte": "Bits per byte"}
+
+def outcome_of(study: Study, plan: Plan, result_of: ResultOf) -> Outcome:
+    waiting = [plan.failure or {"status": "pending"}] * len(study.seeds)
+    return Outcome(plan, [result_of(run) for run in plan.seeds] or waiting)
 
 
-def _row(study: Study, variant: Variant, workdir: epath.Path) -> tuple[dict[str, Any], list[Result]]:
-    runs: list[Result] = []
-    done: list[Result] = []
-    for seed in study.seeds:
-        folder = run_folder(workdir, variant, seed)
-        result = read_result(folder)
-        done += [result] * (result["status"] == "done")
-        shown: Result = {name: result[name] for name in ("status", "reason", "scores", "by_length") if name in result}
-        runs.append(
-            {"seed": seed, **shown, "dev_loss": list(zip(*series(read_metrics(folder), "dev_loss"), strict=True))}
-        )
-    row: dict[str, Any] = {
-        "name": variant.name,
-        "changes": variant.changes,
+def _median(results: list[Result], name: str) -> float | None:
+    values = [result[name] for result in results if result.get(name) is not None]
+    return statistics.median(values) if values else None
+
+
+def _row(study: Study, outcome: Outcome) -> Row:
+    plan, done = outcome.plan, outcome.done
+    arm, run = plan.arm, plan.seeds[0] if plan.seeds else Run(plan.arm, "seed", 0, tuple(plan.matched.items()))
+    shown = ("status", "reason", "scores", "by_length")
+    return {
+        "name": arm.variant.name,
+        "changes": arm.variant.changes,
         "seeds": len(done),
-        "parameters": done[0]["parameters"] if done else None,
-        "tokens_per_second": statistics.median(result["tokens_per_second"] for result in done) if done else None,
+        "parameters": done[0]["parameters"] if done else arm.parameters,
+        "flops": done[0].get("flops", run.flops) if done else run.flops,
+        "seconds": _median(done, "seconds"),
+        "tokens_per_second": _median(done, "tokens_per_second"),
+        "steps": run.steps,
+        "epochs": run.steps * arm.tokens_a_step / max(1, arm.inputs.tokens),
+        "scaled": arm.scaled,
+        "matched": plan.matched,
+        "tokenizer": arm.inputs.tokenizer,
         "metrics": {},
-        "runs": runs,
-    }
-    return row, done
+        "runs": [
+            {"seed": seed}
+            | {name: result[name] for name in shown if name in result and (name != "scores" or result in done)}
+            for seed, result in zip(study.seeds, outcome.results, strict=True)
+        ],
+    } | ({"tuned": tuning.described(plan)} if study.tune else {})
 
 
-def _add_metric(name: str, rows: list[dict[str, Any]], results: list[list[Result]], is_primary: bool) -> None:
-    counts = {index: np.array([r["counts"][name] for r in done], float) for index, done in enumerate(results) if done}
-    samples = {
-        index: significance.sample(x, METRICS[name], significance.resamples(x.shape[1])) for index, x in counts.items()
-    }
-    tested = {}
-    for index, sample in samples.items():
-        deviation = float(sample.scores.std(ddof=1)) if len(sample.scores) > 1 else None
-        rows[index]["metrics"][name] = entry = {"mean": float(sample.scores.mean()), "std": deviation}
-        # A perplexity is per token, so two tokenizers' are not comparable.
-        if (
-            index
-            and 0 in samples
-            and (name != "perplexity" or results[index][0]["tokenizer"] == results[0][0]["tokenizer"])
-        ):
-            difference = significance.compare(sample, samples[0])
-            entry |= {"difference": difference.estimate, "low": difference.low, "high": difference.high}
-            entry["p_value"] = difference.p_value
-            if is_primary and difference.p_value is not None:
-                tested[index] = difference
-    corrected = significance.holm([difference.p_value or 0 for difference in tested.values()])
-    for (index, difference), p_value in zip(tested.items(), corrected, strict=True):
-        verdict = {"p_holm": p_value, "significant": p_value < significance.ALPHA}
-        rows[index]["metrics"][name] |= verdict | {"detectable": difference.detectable(len(tested))}
-
-
-def _notes(study: Study, rows: list[dict[str, Any]], done: list[Result]) -> list[str]:
-    title, notes = TITLES[study.primary], []
-    if done:
-        own = "test set. Checkpoints were chosen on the dev set"
-        split = (
-            own if done[0]["split"] == "test" else "dev set, which also chose the checkpoints, so they are optimistic"
-        )
-        notes.append(f"Scores are the mean ± standard deviation over seeds, on the {split}.")
-    if limits := [
-        row["metrics"][study.primary]["detectable"] for row in rows if "p_holm" in row["metrics"].get(study.primary, {})
-    ]:
-        span = " to ".join(dict.fromkeys(f"{limit:.2g}" for limit in (min(limits), max(limits))))
-        notes += [
-            "Intervals are 95% t intervals, from the variance between seeds and that of a paired bootstrap over "
-            f"sentences. The p-values of {title}, the primary metric, have Holm's correction. * marks p below 0.05.",
-            f"The smallest effect that this study could detect, with 80% power, is {span} {title}, depending on the "
-            "variant. A difference without a mark is not evidence of none.",
-        ]
-    if any(row["seeds"] == 1 for row in rows):
-        notes.append(
-            "With one seed, the effect of a change cannot be told from the luck of the seed. Such a difference has no "
-            "interval and no p-value, and supports no conclusion. Use --seeds=3 or more."
-        )
-    if len({result["tokenizer"] for result in done}) > 1:
-        notes.append("Perplexity is per token, so it is not compared between variants whose tokenizers differ.")
-    failures = [(row, run) for row in rows for run in row["runs"] if "reason" in run]
-    notes += [f"{row['name']}, seed {run['seed']}, {run['status']}: {run['reason']}" for row, run in failures]
-    notes += ["Means leave out the runs that failed, which flatters their variants."] * bool(failures)
-    return notes + [f"{name} is the same as {twin}." for name, twin in study.aliases.items() if name != twin]
-
-
-def summarise(study: Study, workdir: epath.Path) -> dict[str, Any]:
-    """What `report.json` holds. The other formats show the same."""
-    rows, results = (list(column) for column in zip(*(_row(study, v, workdir) for v in study.variants), strict=True))
+def _rows(study: Study, outcomes: list[Outcome]) -> list[Row]:
+    """Of one size."""
+    rows = [_row(study, outcome) for outcome in outcomes]
     for name in study.metrics:
-        _add_metric(name, rows, results, name == study.primary)
-    done = [result for some in results for result in some]
-    facts = ("split", "signature", "versions", "commit", "hardware")
+        if name == study.primary:
+            entries, found = verdicts.judged(metric_named(name), outcomes, study.margin)
+        else:
+            entries, found = verdicts.compared(metric_named(name), outcomes)[0], [{}] * len(rows)
+        for row, entry, verdict in zip(rows, entries, found, strict=True):
+            row["metrics"] |= {name: entry} if entry else {}
+            row |= verdict
+    return rows
+
+
+def _nats(outcome: Outcome) -> np.ndarray:
+    """[seeds sentences]. The references are equal, so these can be compared whatever the tokenizers."""
+    return np.array([result["counts"]["perplexity"] for result in outcome.done], float)[..., 0]
+
+
+def _add_multipliers(ladder: list[list[Outcome]], tables: list[list[Row]]) -> None:
+    """Losses are in nats for each token of the largest baseline."""
+    finished = [outcome for outcomes in ladder for outcome in outcomes if outcome.done]
+    tokens = np.sum(finished[0].done[0]["counts"]["perplexity"], axis=0)[1] if finished else 1
+    losses = {outcome.plan: (_nats(outcome).sum(1) / tokens).tolist() for outcome in finished}
+    slope = verdicts.per_dev_loss(list(losses.values()), finished)
+    noise = tuning.pooled_deviation([outcome.dev_losses for outcome in finished])
+
+    def points(index: int) -> list[tuple[Row, scaling.Point]]:
+        found = []
+        for outcomes, rows in zip(ladder, tables, strict=True):
+            if (own := outcomes[index]).done:
+                mean, variance = tuning.shortfall(own.plan, noise)
+                paired = _nats(own).mean(0) - _nats(outcomes[0] if outcomes[0].done else own).mean(0)
+                beside_seeds = slope**2 * (mean**2 + variance) + len(paired) * paired.var() / tokens**2
+                rows[index]["loss"] = statistics.fmean(losses[own.plan])
+                found.append((rows[index], scaling.Point(rows[index]["flops"], losses[own.plan], beside_seeds)))
+        return found
+
+    baseline = [point for _, point in points(0)]
+    for index in range(len(tables[0])):
+        known = {"value": 1.0, "low": 1.0, "high": 1.0} if index == 0 else dict.fromkeys(("value", "low", "high"))
+        for rows in tables:
+            rows[index]["compute_multiplier"] = known | {"extrapolated": False}
+        if index:
+            own = points(index)
+            multipliers, tables[-1][index]["trend"] = scaling.multipliers(baseline, [point for _, point in own])
+            for (row, _), multiplier in zip(own, multipliers, strict=False):
+                row["compute_multiplier"] = multiplier
+
+
+def analyse(study: Study, plans: list[Plan], result_of: ResultOf) -> list[list[Row]]:
+    """A table for each size, with a row for each variant."""
+    ladder = [[outcome_of(study, plan, result_of) for plan in plans if plan.arm.size == size] for size in study.sizes]
+    tables = [_rows(study, outcomes) for outcomes in ladder]
+    if len(tables) > 1:
+        _add_multipliers(ladder, tables)
+    return tables
+
+
+def _versions(code: dict[str, Any]) -> str | None:
+    versions = code["versions"]
+    return (
+        ", ".join(f"{name} {number}" for name, number in versions.items()) if isinstance(versions, dict) else versions
+    )
+
+
+def _run_row(study: Study, run: Run, result: Result, folder: str) -> Row:
+    scores = result.get("scores", {}) if result["status"] == "done" else {}
+    return {
+        "variant": run.arm.variant.name,
+        "size": run.arm.size,
+        "role": run.role,
+        "seed": run.seed,
+        "status": result["status"],
+        **{field: dict(run.values).get(field, run.arm.resolved.flat().get(field)) for field in study.tune},
+        "steps": run.steps,
+        **{name: result.get(name) for name in ("parameters", "flops", "seconds", "tokens_per_second", "dev_loss")},
+        **{name: scores.get(name) for name in study.metrics},
+        "folder": folder,
+        "fingerprint": run.fingerprint,
+        "commit": " ".join(dict.fromkeys(code["commit"] for code in result.get("code", []) if code["commit"])),
+        "reason": result.get("reason", ""),
+    }
+
+
+def _provenance(results: list[Result]) -> dict[str, Any]:
+    codes = [code for result in results for code in result["code"]]
+    facts = {name: [result.get(name) for result in results] for name in ("signature", "hardware", "clock")}
+    facts |= {"versions": list(map(_versions, codes)), "commit": [code["commit"] for code in codes]}
+    return {name: "; ".join(sorted(set(filter(None, values)))) or None for name, values in facts.items()} | {
+        "packages": sorted({code["package"] or f"commit {code['commit']}" for code in codes})
+    }
+
+
+def summarise(found: Survey, workdir: epath.Path, commands: list[str]) -> Report:
+    """The figures of `report.json`."""
+    study, results = found.study, Results(workdir, found.study.metrics)
+    known: dict[Run, Result] = {}  # One reading of each, while other commands may go on writing.
+
+    def result_of(run: Run) -> Result:
+        return known.get(run) or known.setdefault(run, results(run))
+
+    plans = plan_study(study, found.arms, result_of)
+    tables = analyse(study, plans, result_of)
+    for row, plan in zip((row for rows in tables for row in rows), plans, strict=True):
+        curves = [series(read_metrics(results.folder(run)), "dev_loss") for run in plan.seeds]
+        for number, shown in enumerate(row["runs"]):
+            shown["dev_loss"] = (
+                list(zip(*curves[number], strict=True)) if curves and shown["status"] != "pending" else []
+            )
+    runs = [run for plan in plans for run in plan.runs]
+    done = [result_of(run) for run in runs if result_of(run)["status"] == "done"]
+    baseline = next(arm for arm in found.arms if arm.size == study.sizes[-1])
+    resolved = baseline.inputs.resolved(study.baseline)
     return {
         "format_version": FORMAT_VERSION,
         "title": study.title,
         "primary": study.primary,
         "metrics": study.metrics,
-        "training_length": study.baseline.data.max_length,
+        "titles": {name: metric_named(name).title for name in study.metrics},
+        "higher_is_better": {name: metric_named(name).higher_is_better for name in study.metrics},
+        "per_token": [name for name in study.metrics if metric_named(name).per_token],
+        "seeds": study.seeds,
+        "tune": study.tune,
+        "match": study.match or None,
+        "margin": study.margin,
+        "split": baseline.inputs.split,
+        "sentences": next((len(result["counts"]["perplexity"]) for result in done if "counts" in result), None),
+        "training_length": resolved.data.max_length,
+        "training_tokens": baseline.inputs.tokens,
         "joined": any(result.get("joined") for result in done),
-        **{fact: "; ".join(sorted({result[fact] for result in done if result.get(fact)})) or None for fact in facts},
-        "notes": _notes(study, rows, done),
-        "variants": rows,
-        "baseline": {group: fields for group, fields in study.baseline.to_dict().items() if group != "parallel"},
+        **_provenance(done),
+        "plugins": plugins_of(components_of(found)),
+        "variants": tables[-1],
+        "sizes": [{"size": x, "variants": rows} for x, rows in zip(study.sizes, tables, strict=True)]
+        * (len(tables) > 1),
+        "same_as": {name: twin._asdict() for name, twin in found.twins.items()},
+        "left_out": found.left_out,
+        "runs": [_run_row(study, run, result_of(run), os.path.relpath(results.folder(run), workdir)) for run in runs],
+        "preset": study.baseline.preset,
+        "overrides": overrides_of(study.baseline),
+        "baseline": {group: fields for group, fields in resolved.to_dict().items() if group != "parallel"},
+        "commands": commands,
     }

@@ -1,134 +1,179 @@
-"""A study's table as Markdown, CSV and LaTeX. In each, a variant's name stays plain text."""
+"""A report as sections of plain text and tables, which Markdown and the page then show alike."""
 
 import collections
-import csv
-import io
-import re
-from typing import Any
+from typing import NamedTuple
 
-from transformer_jax.studies.summary import TITLES
+from transformer_jax.studies import prose, wording
+from transformer_jax.studies.design import label
+from transformer_jax.studies.summary import Report, Row
+from transformer_jax.studies.wording import MISSING
 
-Report = dict[str, Any]
 Table = list[list[str]]  # The header first.
 
 _FACTS = {"signature": "BLEU signature", "versions": "Versions", "commit": "Commit", "hardware": "Hardware"}
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " "},
-    **{"±": r"$\pm$", "Δ": r"$\Delta$", "−": "$-$", "–": "--"},
-}
 
 
-def _number(metric: str, value: float, sign: str = "") -> str:
-    return f"{value:{sign}.{3 if metric == 'bits_per_byte' else 2}f}".replace("-", "−")
+class Section(NamedTuple):
+    """Its parts come in this order. `figures` are named as their files are, and a table of `words` may wrap."""
+
+    heading: str = ""
+    text: str = ""
+    table: Table | None = None
+    points: list[str] | None = None
+    code: list[str] | None = None
+    figures: tuple[str, ...] = ()
+    words: bool = False
 
 
-def _mean(row: Report, metric: str) -> str:
+def heading(report: Report, metric: str) -> str:
+    return f"{report['titles'][metric]} {'↑' if report['higher_is_better'][metric] else '↓'}"
+
+
+def mean(report: Report, row: Row, metric: str) -> str:
     if not (entry := row["metrics"].get(metric)):
-        return "–"
-    return _number(metric, entry["mean"]) + ("" if entry["std"] is None else f" ± {_number(metric, entry['std'])}")
+        return MISSING
+    spread = "" if entry["std"] is None else f" ± {wording.score(report, metric, entry['std'])}"
+    return wording.score(report, metric, entry["mean"]) + spread
 
 
-def _difference(row: Report, metric: str) -> list[str]:
-    """The difference with its interval, and the p-value."""
+def p_value(row: Row, metric: str) -> str:
     entry = row["metrics"].get(metric, {})
-    if "difference" not in entry:
-        return ["–", "–"]
-    estimate = _number(metric, entry["difference"], "+")
-    if (p_value := entry.get("p_holm", entry["p_value"])) is None:
-        return [estimate, "–"]
-    interval = f"[{_number(metric, entry['low'], '+')}, {_number(metric, entry['high'], '+')}]"
-    return [
-        f"{estimate} {interval}",
-        ("<0.001" if p_value < 0.001 else f"{p_value:.3f}") + "*" * entry.get("significant", 0),
-    ]
+    return wording.p_value(entry.get("p_holm", entry.get("p_value"))) + "*" * entry.get("significant", 0)
 
 
-def _seeds(row: Report) -> str:
+def seeds(row: Row) -> str:
     others = collections.Counter(run["status"] for run in row["runs"] if run["status"] != "done")
     return ", ".join([str(row["seeds"]), *(f"{count} {status}" for status, count in others.items())])
 
 
+def costs(row: Row) -> list[str]:
+    return [f"{row['parameters']:,}", wording.flops(row["flops"]), wording.time(row["seconds"])]
+
+
 def main_table(report: Report) -> Table:
+    """The primary metric comes first, where a narrow screen shows it."""
     primary = report["primary"]
-    table = [["Variant", "Seeds", "Parameters", "Tokens/s", *(TITLES[name] for name in report["metrics"])]]
-    table[0] += [f"Δ {TITLES[primary]} [95%]", "p (Holm)"]
+    table = [
+        ["Variant", heading(report, primary), "Δ [95%]", "p (Holm)", "Verdict", "Seeds", "Parameters", "FLOPs", "Time"]
+    ]
+    for number, row in enumerate(report["variants"]):
+        compared = (
+            wording.difference(report, row, primary),
+            p_value(row, primary),
+            row["verdict"] if number else MISSING,
+        )
+        table.append([row["name"], mean(report, row, primary), *compared, seeds(row), *costs(row)])
+    return table
+
+
+def _secondary_table(report: Report) -> Table:
+    others = [name for name in report["metrics"] if name != report["primary"]]
+    table = [
+        ["Variant", *(x for name in others for x in (heading(report, name), "Δ [95%]", "p (uncorrected)")), "Tokens/s"]
+    ]
     for row in report["variants"]:
-        sizes = ["–" if row[name] is None else f"{row[name]:,.0f}" for name in ("parameters", "tokens_per_second")]
+        cells = [
+            x
+            for name in others
+            for x in (mean(report, row, name), wording.difference(report, row, name), p_value(row, name))
+        ]
         table.append(
-            [
-                row["name"],
-                _seeds(row),
-                *sizes,
-                *(_mean(row, name) for name in report["metrics"]),
-                *_difference(row, primary),
-            ]
+            [row["name"], *cells, MISSING if row["tokens_per_second"] is None else f"{row['tokens_per_second']:,.0f}"]
         )
     return table
 
 
-def secondary_table(report: Report) -> Table:
-    others = [name for name in report["metrics"] if name != report["primary"]]
-    header = ["Variant", *(title for name in others for title in (f"Δ {TITLES[name]} [95%]", "p (uncorrected)"))]
-    return [header] + [
-        [row["name"], *(cell for name in others for cell in _difference(row, name))] for row in report["variants"][1:]
+def _sized_rows(report: Report) -> list[tuple[list[str], Row]]:
+    """The rows of every size, variant by variant, each with the cells that name it."""
+    if not report["sizes"]:
+        return [([row["name"]], row) for row in report["variants"]]
+    places = range(len(report["variants"]))
+    return [([(row := one["variants"][i])["name"], f"{one['size']:g}"], row) for i in places for one in report["sizes"]]
+
+
+def _naming(report: Report) -> list[str]:
+    return ["Variant"] + ["Size"] * bool(report["sizes"])
+
+
+def _tuning_table(report: Report, field: str) -> Table:
+    table = [[*_naming(report), "Chosen", "Sensitivity", "Trials, each with its dev loss"]]
+    for names, row in _sized_rows(report):
+        if tuned := row["tuned"].get(field):
+            trials = [
+                f"{wording.value(trial['value'])}: " + ("diverged" if trial["diverged"] else f"{trial['dev_loss']:.3f}")
+                for trial in tuned["trials"]
+            ]
+            chosen = wording.value(tuned["chosen"]) + " (at the edge)" * tuned["at_edge"]
+            table.append(
+                [
+                    *names,
+                    chosen,
+                    MISSING if tuned["sensitivity"] is None else f"{tuned['sensitivity']:.3f}",
+                    "; ".join(trials),
+                ]
+            )
+    return table
+
+
+def _sizes_table(report: Report) -> Table:
+    primary = report["primary"]
+    table = [
+        [
+            *_naming(report),
+            heading(report, primary),
+            "Δ [95%]",
+            "Compute multiplier [95%]",
+            "Parameters",
+            "FLOPs",
+            "Time",
+            "Epochs",
+        ]
     ]
+    for names, row in _sized_rows(report):
+        scores = mean(report, row, primary), wording.difference(report, row, primary), wording.multiplier(row)
+        table.append(
+            [*names, *scores, *costs(row), f"{row['epochs']:.2g}" if row["epochs"] < 10 else f"{row['epochs']:,.0f}"]
+        )
+    return table
+
+
+def _changes_table(report: Report) -> Table:
+    columns = {"changes": "Changes"} | ({"scaled": "Scaled to"} if report["sizes"] else {})
+    columns |= {"matched": f"Adjusted to match {report['match']}"} if report["match"] else {}
+    rows = [[*names, *(label(row[key]) or MISSING for key in columns)] for names, row in _sized_rows(report)]
+    return [[*_naming(report), *columns.values()], *rows]
 
 
 def facts(report: Report) -> list[str]:
-    return [f"{title}: {report[name]}" for name, title in _FACTS.items() if report[name]]
+    plugins = [f"Plugin code of the {name}: SHA-256 {digest[:12]}" for name, digest in report["plugins"].items()]
+    return [f"{title}: {report[name]}" for name, title in _FACTS.items() if report[name]] + plugins
 
 
-def markdown(report: Report) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"[\\`*|<>&~$]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-
-    def grid(table: Table) -> str:
-        header, *rows = ([plain(cell) for cell in row] for row in table)
-        return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] + ["---:"] * (len(header) - 1), *rows])
-
-    notes = "\n".join(f"- {plain(note)}" for note in report["notes"] + facts(report))
-    return (
-        "\n\n".join([f"# {plain(report['title'])}", grid(main_table(report)), grid(secondary_table(report)), notes])
-        + "\n"
-    )
-
-
-def latex(report: Report) -> str:
-    def plain(text: str) -> str:
-        # pdfLaTeX stops at a character that its fonts lack, so those are spelt out.
-        return "".join(
-            _LATEX.get(c, c if " " <= c <= "~" or ("À" <= c <= "ü" and c not in "ÐÞð") else f"(U+{ord(c):04X})")
-            for c in text
+def sections(report: Report) -> list[Section]:
+    conclusions = [row["conclusion"] for row in report["variants"][1:]]
+    parts = [
+        Section(table=main_table(report), points=[note for note in report["notes"] if note not in report["warnings"]]),
+        *[Section("Warnings", points=report["warnings"])] * bool(report["warnings"]),
+        Section("Verdicts", points=conclusions, figures=("differences",)),
+    ]
+    if report["sizes"]:
+        meaning = (
+            "A compute multiplier is the FLOPs that the baseline would need to reach a variant's loss, over the "
+            "variant's own. It is extrapolated where no size of the baseline had such a loss."
         )
-
-    header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in main_table(report))
-    lines = [
-        r"% Include it with \input. It needs booktabs, and with graphicx it is scaled to the line.",
-        r"\begin{table}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{plain(report['title'])}. {plain(' '.join(report['notes']))}}}",
-        r"\providecommand{\resizebox}[3]{\makebox[#1]{#3}}\resizebox{\linewidth}{!}{%",
-        rf"\begin{{tabular}}{{l{'r' * (len(main_table(report)[0]) - 1)}}}",
-        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}}",
-        r"\end{table}",
-        *(f"% {fact}" for fact in facts(report)),
+        parts.append(Section("Sizes", meaning, _sizes_table(report), figures=("scaling",)))
+    for field, values in report["tune"].items():
+        over = "all values" if values else "the best value and its neighbours"
+        meaning = f"Sensitivity is the mean dev loss of {over}, less the best."
+        parts.append(
+            Section(
+                f"Tuning of {field}", meaning, _tuning_table(report, field), figures=(f"tuning-{field}",), words=True
+            )
+        )
+    return [
+        *parts,
+        Section("Other metrics", table=_secondary_table(report), figures=("curves", "lengths")),
+        Section("Methods", report["methods"]),
+        Section("Settings", prose.baseline_settings(report), _changes_table(report), words=True),
+        Section("To repeat it", points=facts(report), code=report["commands"]),
     ]
-    return "\n".join(lines) + "\n"
-
-
-def spreadsheet(report: Report) -> str:
-    """Every number at full precision, one to a cell."""
-    parts = ("mean", "std", "difference", "low", "high", "p_value", "p_holm", "detectable")
-    columns = [
-        (metric, part) for metric in report["metrics"] for part in parts[: None if metric == report["primary"] else -2]
-    ]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["variant", "seeds", "failed", "parameters", "tokens_per_second", *("_".join(c) for c in columns)])
-    for row in report["variants"]:
-        name = "'" * row["name"].lstrip().startswith(tuple("=+-@")) + row["name"]  # Or a spreadsheet would run it.
-        counts = row["seeds"], sum("reason" in run for run in row["runs"]), row["parameters"], row["tokens_per_second"]
-        writer.writerow([name, *counts, *(row["metrics"].get(metric, {}).get(part) for metric, part in columns)])
-    return text.getvalue()

@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,6 +26,18 @@ from transformer_jax.training.metrics import MetricLog, Row
 from transformer_jax.training.progress import ProgressReport
 from transformer_jax.training.step import Steps, TrainState, programs
 from transformer_jax.training.validation import Validation
+
+_watchers: list[Callable[[int, int], None]] = []
+
+
+@contextlib.contextmanager
+def watched(watcher: Callable[[int, int], None]) -> Iterator[None]:
+    """Meanwhile, `watcher` is told of each step as it ends: its number and its target tokens."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
 
 
 class _Monitor:
@@ -57,6 +70,8 @@ class _Monitor:
             if not math.isfinite(results[name]):
                 raise diverged(f"the {name.replace('_', ' ')}", step)
         self.stop_voted |= results.pop("votes") > 0
+        for watcher in _watchers:
+            watcher(step, results["tokens"])
         self._steps, self._tokens = self._steps + 1, self._tokens + results.pop("tokens")
         seconds = time.perf_counter() - self._since
         row = {"step": step, **results, "target_tokens_per_second": self._tokens / seconds}
@@ -137,7 +152,8 @@ class Loop:
         if improved or due(train.checkpoint_every) or monitor.stop_voted:
             if monitor.log:
                 monitor.log.flush()
-                if due(train.eval_every):
+                # A plot takes a second, which a study of many short runs would feel.
+                if step == train.steps or (due(train.eval_every) and not _watchers):
                     monitor.log.plot()
             record = Record(
                 step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss

@@ -1,0 +1,158 @@
+"""Leads a study through its stages, for the command and for Python alike."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.extend
+from etils import epath
+
+from transformer_jax.config import Config, ParallelConfig
+from transformer_jax.config.fields import require
+from transformer_jax.files import to_path
+from transformer_jax.parallel import devices
+from transformer_jax.storage.provenance import code_record
+from transformer_jax.studies import folder, format_1, hardware, prose, slurm
+from transformer_jax.studies.design import Study, make_study
+from transformer_jax.studies.inputs import Reading
+from transformer_jax.studies.preview import preview
+from transformer_jax.studies.results import Results
+from transformer_jax.studies.runner import Assignment, run_study
+from transformer_jax.studies.study_file import Request
+from transformer_jax.studies.summary import Report, summarise
+from transformer_jax.studies.survey import Survey, survey
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _on_the_cpu(machine: hardware.Machine) -> Iterator[None]:
+    """The chips are for the workers, and JAX would take them at its first trace."""
+    before = jax.config.values["jax_platforms"]
+    if machine.chips:
+        jax.config.update("jax_platforms", "cpu")
+    devices.start(ParallelConfig())  # As `load` would, since the CPU cannot be split later.
+    try:
+        yield
+    finally:
+        if machine.chips:
+            is_ours = jax.default_backend() == "cpu"
+            jax.config.update("jax_platforms", before)
+            if is_ours:
+                jax.extend.backend.clear_backends()
+
+
+@dataclasses.dataclass
+class _Command:
+    """One command's part in a study. `words` would repeat it."""
+
+    study: Study
+    workdir: epath.Path
+    read: Reading
+    forget: list[str]
+    words: str
+    known: Survey | None = None
+
+    def whole(self, stored: folder.Stored) -> Survey:
+        """With all that the folder holds."""
+        study = folder.joined(self.study, stored, self.forget)
+        if not self.known or self.known.study != study:
+            self.known = survey(
+                study, self.read, {variant.name for variant in study.variants[len(self.study.variants) :]}
+            )
+        return self.known
+
+    def earlier(self) -> folder.Stored:
+        """What the folder holds of this study, which is nothing if it had another baseline."""
+        stored, baseline = folder.read_stored(self.workdir), self.study.baseline
+        folder.require_known(self.forget, stored)
+        return (
+            stored
+            if stored and folder.require_same_baseline(stored, baseline, self.read(baseline), self.workdir)
+            else {}
+        )
+
+    def register(self) -> Survey:
+        self.whole(self.earlier())  # The slow part, which needs no lock.
+        with folder.held(self.workdir):
+            found = self.whole(stored := self.earlier())
+            if stored.get("format_version") == 1:
+                plain = dataclasses.replace(found.study, sizes=(1.0,), match="", tune={})
+                arms = survey(plain, self.read, {variant.name for variant in plain.variants[1:]}).arms
+                format_1.adopt(stored, arms, self.workdir)
+            commands = stored.get("commands", {}) | {variant.folder: self.words for variant in self.study.variants}
+            forgotten = sorted({*stored.get("forgotten", []), *self.forget})
+            folder.write_stored(found.study, found.arms[0].inputs, commands, forgotten, self.workdir)
+        return found
+
+    def report(self) -> Report:
+        """Under the lock, so that the last command to end writes the fullest report."""
+        from transformer_jax.studies.report import write_files  # Matplotlib is slow to import.
+
+        with folder.held(self.workdir):
+            found = self.whole(stored := self.earlier())
+            words = [stored.get("commands", {}).get(variant.folder) for variant in reversed(found.study.variants[1:])]
+            commands = [*dict.fromkeys(one for one in words if one and one != self.words), self.words]
+            report = prose.with_words(summarise(found, self.workdir, commands))
+            write_files(report, self.workdir)
+        return report
+
+
+def _slurm_job(command: _Command, assignment: Assignment) -> None:
+    assert command.known
+    machine = hardware.this_machine()
+    with _on_the_cpu(machine):
+        run_study(command.known, assignment, command.workdir, machine, jobs=1, waits=False)
+        command.report()
+
+
+def _study(request: Request, baseline: Config, workdir: epath.Path | None) -> Study:
+    return make_study(request, folder.as_begun(baseline, folder.read_stored(workdir) if workdir else {}))
+
+
+def dry_run(request: Request, baseline: Config, workdir: str | None) -> dict[str, Any]:
+    """Reads every file, and writes none in `workdir`."""
+    machine = hardware.this_machine()
+    with tempfile.TemporaryDirectory() as scratch, _on_the_cpu(machine):
+        place = to_path(workdir or scratch)
+        command = _Command(_study(request, baseline, place), place, Reading(to_path(scratch), dry_run=True), [], "")
+        if command.read(command.study.baseline).tokens:
+            command.earlier()
+        return preview(command.whole({}), Results(place, command.study.metrics), machine, request.get("jobs", 0))
+
+
+def conduct(request: Request, baseline: Config, workdir: str, words: str, shard: tuple[int, int] = (0, 1)) -> Report:
+    """Does what is left of a study, and writes its report."""
+    place, jobs, on_slurm = to_path(workdir), request.get("jobs", 0), request.get("launcher") == "slurm"
+    study = _study(request, baseline, place)
+    if on_slurm:
+        slurm.require_slurm(place)
+    machine = hardware.this_machine()
+    with _on_the_cpu(machine):
+        command = _Command(study, place, Reading(place / "cache"), request.get("forget", []), words)
+        found = command.register()
+        for note in prose.twins({name: twin._asdict() for name, twin in found.twins.items() if twin.reason}):
+            logger.warning(note)
+        own = [variant.name for variant in study.variants]
+        assignment = Assignment(own + [found.twins[name].of for name in own if name in found.twins], study.seeds, shard)
+        if on_slurm:
+            work = functools.partial(_slurm_job, command, assignment)
+            slurm.run_on_slurm(found, assignment, place, jobs, request.get("slurm", {}), work)
+        else:
+            run_study(found, assignment, place, machine, jobs)
+        report = command.report()
+    for warning in report["warnings"]:
+        logger.warning(warning)
+    if len(report["packages"]) == 1 and report["packages"] != [code_record()["package"]]:
+        logger.warning("These runs were made by another version of the package's code. A new --workdir trains anew.")
+    return report
+
+
+def require_some_result(report: Report) -> None:
+    statuses = {run["status"] for row in report["variants"] for run in row["runs"]}
+    require(statuses != {"crashed"}, "Every run crashed.", "The report says why. Mend that, and run this again.")

@@ -1,0 +1,106 @@
+"""Reads every file that a study will need, so that a mistake in one shows before anything trains."""
+
+import hashlib
+import logging
+import tempfile
+
+import numpy as np
+from etils import epath
+
+from transformer_jax.config import Config
+from transformer_jax.config.fields import require
+from transformer_jax.config.resolving import resolve
+from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.downloads import DOWNLOADS, fetch
+from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
+from transformer_jax.data.reading import expand
+from transformer_jax.data.token_cache import open_cache
+from transformer_jax.errors import UserError
+from transformer_jax.files import to_path
+from transformer_jax.model.parameters import flatten
+from transformer_jax.storage.description import Bundle
+from transformer_jax.studies.arms import Inputs, digest
+from transformer_jax.training.starting import load_start
+
+logger = logging.getLogger(__name__)
+
+
+def weights_digest(bundle: Bundle | None) -> str:
+    if bundle is None:
+        return ""
+    content = hashlib.sha256(bundle.tokenizer.fingerprint().encode())
+    for _, array in sorted(flatten(bundle.parameters).items()):
+        content.update(np.asarray(array).tobytes())
+    return content.hexdigest()
+
+
+def scored_pairs(corpus: Corpus, split: str) -> list[tuple[str, str]]:
+    return [pair for pair in corpus.pairs(split) if all(pair)]
+
+
+def _references(config: Config, corpus: Corpus, split: str) -> list[str]:
+    if config.model.has_encoder:
+        texts = [reference for _, reference in scored_pairs(corpus, split)]
+    else:
+        texts = ["".join(part for document in corpus.documents(split) for part in document)]
+    require(any(texts), f"The {split} set has no text to be scored on.", "Give it some.")
+    return texts
+
+
+def _is_elsewhere(config: Config) -> bool:
+    """Whether nothing of the corpus is on this machine, as when a study is sized up before it is sent away."""
+
+    def exists(spec: str) -> bool:
+        try:
+            return bool(expand(spec) if spec else fetch(config.data.corpus, config.data.dir))
+        except UserError:
+            return False
+
+    specs = [spec for field in FILE_FIELDS if (spec := getattr(config.data, field))]
+    return config.data.corpus != "demo" and not any(map(exists, specs + [""] * (config.data.corpus in DOWNLOADS)))
+
+
+class Reading:
+    """Finds the `Inputs` of configs. Variants that read the same are read once."""
+
+    def __init__(self, cache: epath.Path, dry_run: bool = False) -> None:
+        self._cache, self._dry_run = cache, dry_run
+        self._known: dict[tuple[object, ...], Inputs] = {}
+
+    def __call__(self, config: Config) -> Inputs:
+        key = config.data, config.decode.prefix, config.train.init_from
+        if key not in self._known:
+            with tempfile.TemporaryDirectory() as scratch:
+                self._known[key] = self._read(config.without_strays(), scratch)
+        return self._known[key]
+
+    def _read(self, asked: Config, scratch: str) -> Inputs:
+        start, bundle = load_start(asked)
+        config = resolve(asked, start=start).config
+        if self._dry_run and _is_elsewhere(config):
+            logger.warning("The corpus is not here, so no file is checked and data.vocab_size stands for its pieces.")
+            return Inputs({}, "test", {}, "", bundle.tokenizer.size if bundle else 0, "", 0, start)
+        corpus = find_corpus(config, scratch)
+        require(
+            len(corpus.splits) > 1,
+            "The study has nothing to be scored on.",
+            "Give it a dev set, and if you can a test set.",
+        )
+        split = "test" if "test" in corpus.splits else "dev"
+        references, texts = _references(config, corpus, split), corpus.fingerprints()
+        cache = to_path(config.data.cache_dir) if config.data.cache_dir and not self._dry_run else self._cache
+        tokenizer = bundle.tokenizer if bundle else ensure_tokenizer(cache, config, corpus, texts)
+        tokens = open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer))["train"].target.tokens
+        return Inputs(
+            texts,
+            split,
+            corpus.fingerprints((split,)),
+            digest(references),
+            tokenizer.size,
+            tokenizer.fingerprint(),
+            len(tokens),
+            start,
+            weights_digest(bundle),
+            config.decode.bleu_tokenizer,
+        )

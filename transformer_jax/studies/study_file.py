@@ -1,0 +1,140 @@
+"""What a study asks for, as the keys of a TOML file. Flags and Python arguments are put in the same form."""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformer_jax.config.fields import as_text, require
+from transformer_jax.errors import UserError, suggest
+from transformer_jax.files import to_path
+
+Request = dict[str, Any]
+
+LAUNCHERS = ("local", "slurm")
+_AGAIN = "runs/again"
+_TEXT, _TABLE = ((str,), "text"), ((dict,), "a table")
+KEYS: dict[str, tuple[tuple[type, ...], str]] = {
+    "title": _TEXT,
+    "preset": _TEXT,
+    "plugins": ((list,), "a list of files"),
+    "baseline": _TABLE,
+    "vary": ((dict, list, str), "a table of values"),
+    "grid": ((bool,), "true or false"),
+    "variants": _TABLE,
+    "seeds": ((int,), "a whole number"),
+    "primary": _TEXT,
+    "metrics": ((list, str), "a list of names"),
+    "margin": ((float, int), "a number"),
+    "tune": ((list, dict, str), 'a list such as ["train.learning_rate"], or a table of values'),
+    "match": _TEXT,
+    "sizes": ((list, str), "a list of numbers"),
+    "jobs": ((int,), "a whole number"),
+    "launcher": _TEXT,
+    "slurm": ((dict, list), "a table of sbatch's options"),
+    "forget": ((list,), "a list of variants' names"),
+}
+
+
+def _dotted(table: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(table, dict):
+        return {prefix.removesuffix("."): table}
+    return {name: value for key, inner in table.items() for name, value in _dotted(inner, f"{prefix}{key}.").items()}
+
+
+def split(values: Any) -> list[Any]:
+    """A list as it is, and text at its commas."""
+    return [value.strip() for value in values.split(",") if value.strip()] if isinstance(values, str) else list(values)
+
+
+def parse_values(flag: str, texts: Sequence[str]) -> dict[str, list[str]]:
+    """From `FIELD=A,B`, as `--vary` and `--tune` take it."""
+    fields: dict[str, list[str]] = {}
+    for text in texts:
+        field, equals, values = str(text).partition("=")
+        require(
+            values or (flag == "tune" and not equals),
+            f"--{flag}={text} has no values.",
+            f"Write it as in --{flag}=model.dropout=0.1,0.3.",
+        )
+        fields.setdefault(field.strip(), []).extend(value.strip() for value in values.split(",") if values)
+    return fields
+
+
+def normalised(given: Mapping[str, Any], where: str) -> Request:
+    """With dotted names, and with lists wherever several values may stand."""
+    request: Request = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
+    for key, value in request.items():
+        require(key in KEYS, f"{where} has the unknown key {key!r}.", suggest(key, KEYS, show=len(KEYS)))
+        require(type(value) in KEYS[key][0], f"In {where}, {key} cannot be {value!r}.", f"Give {KEYS[key][1]}.")
+    for key in ("vary", "tune"):
+        if not isinstance(texts := request.get(key, {}), dict):
+            request[key] = parse_values(key, [texts] if isinstance(texts, str) else texts)
+    if isinstance(options := request.get("slurm"), list):
+        request["slurm"] = {name: value or True for name, _, value in (str(one).partition("=") for one in options)}
+    request |= {key: _dotted(request[key]) for key in ("baseline", "vary", "tune") if key in request}
+    for key in request.keys() & {"vary", "tune"}:
+        request[key] = {name: list(x) if isinstance(x, list | tuple) else [x] for name, x in request[key].items()}
+    for name, changes in request.get("variants", {}).items():
+        require(
+            isinstance(changes, dict),
+            f"In {where}, the variant {name!r} is not a table of settings.",
+            f'Write it as in "{name}".model.norm = "rms".',
+        )
+    if "variants" in request:
+        request["variants"] = {name: _dotted(changes) for name, changes in request["variants"].items()}
+    return request | {key: split(request[key]) for key in ("metrics", "sizes") if key in request}
+
+
+def read_study_file(name: str) -> Request:
+    path = to_path(name)
+    try:
+        content = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
+    except (FileNotFoundError, IsADirectoryError):
+        raise UserError(f"There is no study file {name!r}.", "Check the path.") from None
+    except UnicodeError:
+        raise UserError(f"{name} is not in UTF-8, which TOML requires.", "Save it as UTF-8.") from None
+    except ValueError as error:
+        remedy = "See experiments/ for examples. A path with backslashes goes in 'single quotes'."
+        raise UserError(f"{name} is not TOML: {error}.", remedy) from None
+    request = normalised(content, name)
+
+    def beside(spec: str) -> str:
+        is_module = all(map(str.isidentifier, spec.split("."))) and not spec.endswith(".py")
+        return spec if is_module else os.path.join(path.parent, os.path.expanduser(spec.replace("\\", "/")))
+
+    return request | {"plugins": [beside(str(spec)) for spec in request.get("plugins", [])], "file": os.fspath(path)}
+
+
+def merged(file: Request, given: Request) -> Request:
+    """What is `given` overrides the file. Tables are joined, and so are the plugins."""
+    tables = {key: file.get(key, {}) | value for key, value in given.items() if isinstance(value, dict)}
+    plugins = list(dict.fromkeys([*file.get("plugins", []), *map(os.fspath, given.get("plugins", []))]))
+    request: Request = file | given | tables | {"plugins": plugins, "varied_by_flags": list(given.get("vary", {}))}
+    launcher, jobs = request.get("launcher", "local"), request.get("jobs", 1)
+    require(launcher in LAUNCHERS, f"There is no launcher {launcher!r}.", suggest(launcher, LAUNCHERS))
+    require(1 <= jobs <= 10_000, f"--jobs cannot be {jobs}.", "Give 1 or more, or leave it out to use every core.")
+    require(launcher == "slurm" or not given.get("slurm"), "--slurm acts only on Slurm.", "Add --launcher=slurm.")
+    return request
+
+
+def as_command(file: str | None, given: Request) -> str:
+    """What repeats the study, wherever it runs. Only Python can name a variant without a file."""
+    asked = {key: value for key, value in given.items() if key not in ("jobs", "launcher", "slurm", "forget")}
+    if asked.keys() & {"variants", "title"}:
+        arguments = ({"study": file} if file else {}) | asked | {"workdir": _AGAIN}
+        return f"transformer_jax.ablate({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+    flags = [f"--study={file}"] * bool(file) + [f"--plugin={spec}" for spec in asked.pop("plugins", [])]
+    for key, value in sorted(asked.items(), key=lambda item: list(KEYS).index(item[0])):
+        if key == "baseline":
+            flags += [f"--{name}={_joined(setting, '/')}" for name, setting in value.items()]
+        elif isinstance(value, dict):
+            flags += [f"--{key}={name}{'=' * bool(values)}{_joined(values)}" for name, values in value.items()]
+        else:
+            flags.append(f"--{key}={_joined(value)}")
+    return shlex.join(["transformer-jax", "ablate", *flags, f"--workdir={_AGAIN}"])
+
+
+def _joined(values: Any, between: str = ",") -> str:
+    return between.join(_joined(one, "/") for one in values) if isinstance(values, list | tuple) else as_text(values)
