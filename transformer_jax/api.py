@@ -9,7 +9,7 @@ from transformer_jax.config import Config, DecodeConfig, ParallelConfig
 from transformer_jax.decoding.generation import generate
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.sampling import Sampling
-from transformer_jax.decoding.translation import Translator
+from transformer_jax.decoding.translation import Handling, Translator
 from transformer_jax.evaluation.likelihood import score_lines
 from transformer_jax.files import PathLike, to_path
 from transformer_jax.parallel import devices
@@ -53,10 +53,19 @@ class Model:
         prefix: str | None = None,
         batch_size: int = 0,
         n_best: int | None = None,
+        split_sentences: bool = False,
+        language: str = "en",
+        keep_special_tokens: bool = False,
     ) -> Any:
-        """The translation of each sentence. With `n_best`, a list of that many (text, score) for each, best first."""
+        """The translation of each sentence. With `n_best`, a list of that many (text, score) for each, best first.
+
+        `split_sentences` translates each sentence of a text by itself, finding them by the rules of `language`.
+        `keep_special_tokens` leaves tokens such as T5's `<extra_id_0>` in the output.
+        """
         options = self._options(beam_size=beam_size, length_penalty=length_penalty, prefix=prefix)
-        found = Translator(self._runtime, options, batch_size, 1 if n_best is None else n_best)(_listed(sentences))
+        handling = Handling(split_sentences, language, keep_special_tokens)
+        translate = Translator(self._runtime, options, batch_size, 1 if n_best is None else n_best, handling)
+        found = translate(_listed(sentences))
         return _like(sentences, found if n_best else [best.text for best, *_ in found])
 
     def generate(
@@ -64,15 +73,15 @@ class Model:
         prompts: str | Sequence[str],
         *,
         max_new_tokens: int = 100,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 0,
         batch_size: int = 16,
         stream: Callable[[str], object] | None = None,
     ) -> Any:
         """The continuation of each prompt. Temperature 0 is greedy. `stream` gets a single prompt's as it comes."""
-        how = Sampling(temperature, top_k, top_p)
+        how = Sampling.of(self.config.decode, temperature=temperature, top_k=top_k, top_p=top_p)
         return _like(prompts, generate(self._runtime, _listed(prompts), max_new_tokens, how, seed, batch_size, stream))
 
     def score(

@@ -1,10 +1,10 @@
 import json
 import os
-import pty
 import select
 import shutil
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import pytest
@@ -17,7 +17,6 @@ from transformer_jax.cli import common
 from transformer_jax.cli.flags import Flags
 from transformer_jax.cli.main import COMMANDS, _restart_if_needed
 from transformer_jax.config import UserError, preset
-from transformer_jax.config.fields import choices
 from transformer_jax.config.tree import FIELDS
 from transformer_jax.data.demo import SHOWCASE
 
@@ -81,7 +80,7 @@ def test_flags_override_the_preset_only_where_present_also_from_a_file(tmp_path)
 def test_any_value_of_any_flag_is_taken_as_in_python_or_refused(name, data):
     kinds = {bool: st.booleans(), int: st.integers(-2, 64), float: st.floats(), str: st.text()}
     value = data.draw(
-        st.sampled_from(choices(FIELDS[name])) if choices(FIELDS[name]) else kinds[type(FIELDS[name].default)]
+        st.sampled_from(FIELDS[name].choices) if FIELDS[name].choices else kinds[type(FIELDS[name].default)]
     )
     try:
         expected = preset("base").override({name: value})
@@ -128,14 +127,37 @@ def test_ten_times_the_input_takes_no_more_memory(cli, tmp_path, monkeypatch, co
     assert peak(480) < peak(48) + 2_000_000  # The input alone is 8.6 MB larger.
 
 
-def test_a_typed_line_is_answered_at_once_in_any_locale_with_no_noise(tmp_path):
-    model, (keyboard, terminal) = shutil.copytree(TRANSLATOR, tmp_path / "mödel, v2"), pty.openpty()
+def test_a_pipe_is_answered_while_it_is_open_and_its_last_blank_lines_are_left_out():
+    answered = threading.Semaphore(0)
+
+    def writer():
+        for line in ("a", "", "b"):
+            yield line
+            assert answered.acquire(timeout=60)
+        yield from ("c", "")
+
+    runs = []
+    for run in common.chunks(writer(), live=True):
+        runs.append(run)
+        answered.release()
+    assert runs == [(1, ["a"]), (2, [""]), (3, ["b"]), (4, ["c"])]
+
+
+def test_a_flag_that_has_no_effect_is_named(cli, tmp_path):
+    table = write_lines(tmp_path / "a.tsv", [f"{CAT}\t{KATZE}"])
+    assert "--stride has no effect" in cli("evaluate", MODEL, f"--source={table}", "--stride=2").err
+
+
+def test_a_piped_line_is_answered_at_once_in_any_locale_with_no_noise(tmp_path):
+    model, (pipe, writer) = shutil.copytree(TRANSLATOR, tmp_path / "mödel, v2"), os.pipe()
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    process = start("translate", f"--model={model}", stdin=terminal, env=ascii_only)
-    os.write(keyboard, f"{CAT}\n".encode())
+    process = start("translate", f"--model={model}", stdin=pipe, env=ascii_only)
+    os.write(writer, f"{CAT}\n".encode())
     answered = select.select([process.stdout], [], [], 120)[0]
-    os.write(keyboard, b"\x04")
-    assert finish(process) == (f"{KATZE}\n", "") and answered
+    os.write(writer, b"cat " * 2000 + b"\n")  # An error ends the program while the pipe is still open.
+    out, err = finish(process, status=2)
+    os.close(writer), os.close(pipe)
+    assert answered and out == f"{KATZE}\n" and "line 2" in err and len(err.splitlines()) == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The setting is glibc's.")

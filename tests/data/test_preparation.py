@@ -8,16 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import free_port, write_lines, write_pairs
-from transformer_jax.config import DataConfig, UserError
+from tests.helpers import TRANSLATOR, free_port, write_lines, write_pairs
+from transformer_jax.config import Config, DataConfig, UserError, preset
+from transformer_jax.config.resolving import Resolved, as_begun
 from transformer_jax.data import downloads
 from transformer_jax.data.corpus import find_corpus
 from transformer_jax.data.demo import _NOUNS, _VERBS, _split_of, demo_pairs
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
+from transformer_jax.data.reading import normalise
 from transformer_jax.data.summary import log_summary
 from transformer_jax.data.token_cache import open_cache
-from transformer_jax.data.tokenizer_training import train_tokenizer
+from transformer_jax.data.tokenizer_training import as_tokenizer, train_tokenizer
 from transformer_jax.files import to_path
+from transformer_jax.storage.description import read_description
 
 SENTENCES = [sentence for pair in demo_pairs("dev")[:100] for sentence in pair]
 
@@ -53,6 +56,72 @@ def test_too_small_a_vocabulary_names_the_remedy():
 @given(st.text() | st.text(" \n\t▁a<s>/\u0301😀"), st.sampled_from(["bpe", "unigram", "char"]))
 def test_a_language_models_text_round_trips_exactly(text, kind):
     assert lossless(kind).decode(lossless(kind).encode([text])[0]) == text
+
+
+SCRIPTS = [
+    "10³ m² 1½ ﬁn™ … Ｆｕｌｌ ｶﾅ ①",
+    "你好，你来吗？ 「はい」　한국어",
+    "من می\u200cروم \u200fשָׁלוֹם ﷺ",
+    "ශ්\u200dරී ලංකා क़ि तमिऴ் น้ำ ສະບາຍດີ",
+    "Ọ̀rọ̀ ẹ́ Żółw Ελλάδα Україна ሰላም",
+    "ici\xa0! 1\u202f000 soft\xadhyphen two  spaces a\ttab 👩\u200d👧 ▅ <s> <unk> \ufffd",
+]
+ALPHABET = "".join(sorted(set("".join(SCRIPTS))))
+
+
+@functools.cache
+def for_translation(kind, vocab_size):
+    return train_tokenizer(map(normalise, SCRIPTS), DataConfig(tokenizer=kind, vocab_size=vocab_size), lossless=False)
+
+
+@given(st.lists(st.sampled_from(" ".join(SCRIPTS).split(" "))), st.sampled_from(["bpe", "unigram", "char"]))
+def test_a_small_translation_tokenizer_gives_back_every_script_that_it_was_trained_on(words, kind):
+    tokenizer, text = for_translation(kind, 300), normalise(" ".join(words))
+    assert tokenizer.size <= 300 and tokenizer.decode(tokenizer.encode([text])[0]) == text
+
+
+@given(st.text() | st.text(ALPHABET + "▁ "), st.sampled_from(["bpe", "unigram", "char"]))
+def test_a_translation_tokenizer_with_room_for_bytes_gives_back_any_text(text, kind):
+    tokenizer, text = for_translation(kind, 1024), normalise(text)
+    assert tokenizer.decode(tokenizer.encode([text])[0]) == text
+
+
+def test_the_characters_of_a_corpus_come_before_bytes():
+    text = "".join(map(chr, range(0x4E00, 0x4E00 + 900)))
+    tokenizer = train_tokenizer([text], DataConfig(vocab_size=1024), lossless=False)
+    assert tokenizer.decode(tokenizer.encode([text])[0]) == text
+
+
+@pytest.mark.parametrize("vocab_size", [300, 1024])
+def test_a_tokenizer_says_which_characters_it_has_no_piece_for(vocab_size):
+    assert for_translation("bpe", vocab_size).lacking("Ж m² ßЖ") == ["Ж", "ß"]
+
+
+def test_the_share_of_unknown_tokens_and_rewritten_targets_are_told_before_training(tiny, tmp_path, caplog):
+    stored = read_description(to_path(TRANSLATOR)).tokenizer
+    config = training_on(tiny, tmp_path, [("the Ж", "die Ｋatze")])
+    corpus = find_corpus(config, str(tmp_path))
+    for _ in range(2):  # The second time, from the cache.
+        caplog.clear()
+        ensure_tokens(to_path(tmp_path / "cache"), config, corpus, corpus.fingerprints(), stored)
+        # The tokens are "the", a space, the unknown one and the end.
+        assert "train: 25% of the source tokens are unknown" in caplog.text and "such as Ж" in caplog.text
+        assert "rewrites 1 of the first 1 targets" in caplog.text and "dev:" not in caplog.text
+
+
+def test_the_first_text_version_makes_the_released_tokenizer_and_cache(tiny, tmp_path):
+    table = write_lines(tmp_path / "a.tsv", ["en\tswa", '20 m²\t"Ja, 20 m²"', "Water\tMaji"])
+    files = {"data.train_source": table, "data.train_target": "", "data.dev_source": "", "data.dev_target": ""}
+    old, new = (prepared(tiny.override(files | {"data.text_version": number}), tmp_path) for number in (1, 2))
+    released = as_tokenizer((tmp_path / "cache" / "1246abc204e38a8dc01a.model").read_bytes())
+    assert released.decode(open_cache(old)["train"].target.tokens) == 'swa "Ja, 20 m2" Maji'
+    assert open_cache(new)["train"].target.count == 2
+
+
+def test_a_stored_config_without_a_text_version_keeps_the_first_and_a_new_one_takes_the_second():
+    stored = read_description(to_path(TRANSLATOR)).config
+    assert stored.data.text_version == as_begun(preset("demo"), Resolved(stored)).data.text_version == 1
+    assert Config.from_dict(preset("demo").to_dict()).data.text_version == Config().data.text_version == 2
 
 
 def test_characters_are_one_token_each():

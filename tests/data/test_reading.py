@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import piped, write_lines
-from transformer_jax.config import UserError
+from transformer_jax.config import DataConfig, UserError
 from transformer_jax.data import lines
 from transformer_jax.data.reading import Reader
 
@@ -56,6 +56,12 @@ TABLES = [
     ("a.csv", as_csv(PAIRS)),
     ("a.CSV", as_csv([("English", "German"), *PAIRS], delimiter=";")),
     ("a.csv", as_csv([("My corpus", ""), ("", ""), ("source", "target"), *PAIRS])),
+    ("a.tsv", TSV.replace("\n", "\t\t\n", 2)),
+    ("a.tsv", "My corpus\t\n\t\n" + TSV),
+    ("a.tsv", as_csv(PAIRS, delimiter="\t")),
+    ("a.tsv", as_csv([("en", "de"), *PAIRS], delimiter="\t", quoting=csv.QUOTE_ALL)),
+    ("a.csv", "sep=|\n" + as_csv(PAIRS, delimiter="|")),
+    ("a.json", json.dumps([{"target": t, "source": s} for s, t in PAIRS], indent=2)),
     ("a.jsonl", as_json({"Target": t, "Source": s} for s, t in PAIRS)),
 ]
 
@@ -77,7 +83,7 @@ def test_records_by_language_need_their_direction_named(tmp_path):
     (tmp_path / "a.jsonl").write_text(as_json(records), encoding="utf-8")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
     for name in map(str, tmp_path.iterdir()):
-        assert list(Reader("utf-8", "en", "de").pairs(name, "")) == PAIRS
+        assert list(Reader(DataConfig(source_column="en", target_column="de")).pairs(name, "")) == PAIRS
         with pytest.raises(UserError, match=r"de, en[^$]*source_column"):
             list(Reader().pairs(name, ""))
 
@@ -111,12 +117,14 @@ def test_files_of_unequal_length_are_named_with_their_counts(tmp_path):
         ("a.txt", "ok\ncafé\nok\n".encode("cp1252"), r"a.txt, line 2,[^$]*--encoding"),
         ("a.txt", b"ok\n\x00\x01\x02", r"a.txt, line 2,.*binary"),
         ("a.txt", b"", "a.txt is empty"),
-        ("a.txt", "ok\né".encode()[:-1], "line 2, is cut off"),
+        ("a.txt", "ok\né".encode()[:-1], r"line 2,[^$]*cut off"),
         ("a.gz", gzip.compress(ENGLISH.encode(), mtime=0)[:-9], "a.gz is cut off"),
         ("a.tsv", (TSV + "x\ty\tz\n").encode(), "a.tsv, line 4, has 3 columns"),
-        ("a.csv", b'a,b\nc,d\n"e,f\n', "a.csv, line 3, is not valid CSV"),
+        ("a.csv", b'a,b\nc,d\n"e,f\n', "a.csv, line 3, has a quoted cell that is not valid CSV"),
         ("a.jsonl", b'{"source": "a"}\n{"sour', "a.jsonl, line 2, is not valid JSON"),
         ("a.jsonl", b'{"source": "a"}\n{"source": 3}', "a.jsonl, line 2, has no text"),
+        ("a.json", b'[\n{"source": "a"},\n]', "a.json, line 3, is not valid JSON"),
+        ("a.json", b'[{"source": "a"}, 3]', "a.json, record 2, is not an object"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
     ],
 )
@@ -135,7 +143,7 @@ def test_a_folder_a_missing_file_and_an_endless_line_are_refused(tmp_path):
 
 def test_another_encoding_is_read_when_named(tmp_path):
     (tmp_path / "a").write_bytes("café\n".encode("cp1252"))
-    assert list(Reader("cp1252").lines(str(tmp_path / "a"), "source")) == ["café"]
+    assert list(Reader(DataConfig(encoding="cp1252")).lines(str(tmp_path / "a"), "source")) == ["café"]
 
 
 SENTENCES = st.text("ab é😀\",;'\\\u2028", min_size=1).map(lambda text: f"x{text}y")

@@ -3,10 +3,15 @@ import threading
 
 import numpy as np
 import pytest
+import tokenizers
 
+from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.data.demo import SHOWCASE, demo_pairs
+from transformer_jax.data.tokenizers import HuggingFace
 from transformer_jax.decoding import pool, translation
+from transformer_jax.decoding.notices import Notices
+from transformer_jax.decoding.runtime import Runtime
 
 SOURCES = [source for source, _ in demo_pairs("test")[:24]]
 
@@ -38,6 +43,53 @@ def test_a_translation_cut_at_its_limit_is_named(cli, translator, caplog):
     broken = translator._runtime.without(layers=["decoder.0"])
     translation.Translator(broken, options)(["", "the cat"])
     assert "Line 2: the translation ends at its limit" in caplog.text
+
+
+def test_split_sentences_are_translated_alone_and_keep_their_line(translator):
+    sentences = [f"{source}." for source in SOURCES[:2]]
+    alone = translator.translate(sentences, n_best=1)
+    empty, ((text, score),) = translator.translate(["", " ".join(sentences)], n_best=1, split_sentences=True)
+    assert empty == [("", 0)] and text == f"{alone[0][0].text} {alone[1][0].text}"
+    assert score == pytest.approx(alone[0][0].score + alone[1][0].score, abs=1e-4)
+    with pytest.raises(UserError, match="line 2 has 2,001 tokens"):
+        translator.translate(["One. Two.", "cat " * 2000], split_sentences=True)
+
+
+def test_characters_that_the_tokenizer_lacks_are_named_with_their_line(translator, caplog):
+    translator.translate(["the cat", "the Жcat"] * 12)
+    assert "Line 2: the source has characters unknown to the model's tokenizer: Ж" in caplog.text
+    assert "Line 1:" not in caplog.text and "Also on lines 22, 24:" in caplog.text
+    translator.score("die Katze\u0358", "the cat")
+    assert "Line 1: the target has characters unknown to the model's tokenizer: U+0358" in caplog.text
+
+
+def test_unknown_and_special_tokens_never_leave_an_output_unseen(translator, monkeypatch, caplog):
+    vocabulary = ["<pad>", "</s>", "<unk>", "▁a", "▁b", "<gap>"]
+    built = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in vocabulary], unk_id=2))
+    built.pre_tokenizer, built.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    built.add_special_tokens(["<pad>", "</s>", "<unk>", "<gap>"])
+    tokenizer = HuggingFace({"tokenizer.json": built.to_str().encode()}, 0, 1)
+    model = Model(Runtime(translator._runtime.bundle._replace(tokenizer=tokenizer)))
+    monkeypatch.setattr(translation.Translator, "search", lambda *_: [[([3, 2, 5, 4], 0.0)]])
+    assert model.translate("a b", keep_special_tokens=True) == "a⁇<gap> b" and "left out" not in caplog.text
+    assert model.translate("a b") == "a⁇ b" and "Line 1: special tokens are left out, such as <gap>" in caplog.text
+    assert "Line 1: the translation needs characters that the tokenizer lacks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("output", "warned"),
+    [
+        ("Das Boot legt um zwölf Uhr ab.", True),
+        ("", True),
+        ("Das Boot legt um zwölf ab. Es gibt Tee an Bord.", False),
+        ("船中午出发。船上有茶。", False),
+    ],
+)
+def test_an_output_that_lost_a_sentence_is_named_in_any_script(translator, caplog, output, warned):
+    Notices(translator._runtime.tokenizer).check_length(
+        7, "The boat sails at twelve. There is tea on board.", output, "en", False
+    )
+    assert ("Line 7: the translation is far shorter" in caplog.text and "--split_sentences" in caplog.text) == warned
 
 
 def test_a_hundred_lengths_and_any_masks_take_a_handful_of_compilations(translator):

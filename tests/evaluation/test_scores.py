@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from sacrebleu import BLEU, CHRF
 from scipy.special import log_softmax
 
 from tests import reference
@@ -34,6 +35,32 @@ def test_bleu_and_chrf_are_the_sacrebleu_commands(cli, tmp_path):
         [bleu["score"], chrf["score"]], abs=1e-5
     )
     assert ours["signature"] == bleu["signature"] and ours["sentences"] == 20
+
+
+def test_several_references_are_scored_as_sacrebleu_scores_them(cli, translator, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sources, targets = zip(*demo_pairs("test")[:6], strict=True)
+    sets = [[line.replace(word, "x") for line in targets] for word in ("die", "der")]
+    texts = {"en": sources, "a": sets[0], "b": sets[1], "a1": sets[0][:2], "a2": sets[0][2:]}
+    texts["all.tsv"] = ["source\tref1\tref2", *map("\t".join, zip(sources, *sets, strict=True))]
+    for name, lines in texts.items():
+        write_lines(tmp_path / name, lines)
+    bleu, chrf = (metric.corpus_score(translator.translate(sources), sets).score for metric in (BLEU(), CHRF()))
+    for flags in ["--source=en --reference=a1,a2 --reference=b", "--source=- --reference=a,b", "--source=all.tsv"]:
+        stdin = (tmp_path / "en").read_bytes()
+        ours = json.loads(cli("evaluate", f"--model={TRANSLATOR}", *flags.split(), "--json", stdin=stdin).out)
+        assert (ours["bleu"], ours["chrf"]) == (bleu, chrf) and "nrefs:2" in ours["signature"]
+
+
+@pytest.mark.parametrize(
+    ("reference", "tokenizer"),
+    [("猫坐在iPad上。", "zh"), ("猫が座った。", "char"), ("แมวนั่ง", "char"), ("Er sagt 水.", "13a")],
+)
+def test_bleus_tokenizer_suits_the_script_or_the_user_is_advised(cli, tmp_path, reference, tokenizer):
+    table = write_lines(tmp_path / "a.tsv", [f"the cat sat\t{reference}"])
+    assert f"tok:{tokenizer}" in cli("evaluate", f"--model={TRANSLATOR}", f"--source={table}").out
+    named = cli("evaluate", f"--model={TRANSLATOR}", f"--source={table}", "--bleu_tokenizer=13a")
+    assert "tok:13a" in named.out and (f"--bleu_tokenizer={tokenizer}" in named.err) == (tokenizer != "13a")
 
 
 def test_sentence_counts_add_up_to_the_corpus_scores():

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from transformer_jax.cli.flags import Flags
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from transformer_jax.data.reading import Reader
     from transformer_jax.decoding.runtime import Runtime
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+Text = TypeVar("Text", bound=Sequence[str])
 
 # Lines that are sorted into batches together. Memory depends on this, and not on the size of the input.
 _LINES_AT_ONCE = 4096
@@ -53,10 +55,21 @@ def data_config(flags: Flags) -> DataConfig:
     return DataConfig(**flags.settings("data"))
 
 
-def reader(flags: Flags) -> "Reader":
+def reader(
+    flags: Flags, sources: Sequence[str] = (), targets: Sequence[str] = (), texts: Sequence[str] = ()
+) -> "Reader":
+    """For these files. With no `targets`, a source may be a table that has them."""
+    from transformer_jax.data.formats import check_options
     from transformer_jax.data.reading import Reader
 
-    return Reader.from_config(data_config(flags))
+    options = data_config(flags)
+    check_options(options, sources, targets or sources, texts)
+    return Reader(options)
+
+
+def warn_of_unused(flags: Flags, names: Iterable[str], reason: str) -> None:
+    for name in flags.present(names):
+        logger.warning(f"--{name} has no effect {reason}.")
 
 
 def files(*specs: str | None) -> list[list[str]]:
@@ -74,14 +87,21 @@ def typed(text: str) -> str:
         raise UserError(f"{text!a} is not UTF-8 text.", "Put it in a file, or use a UTF-8 terminal.") from None
 
 
-def chunks(items: Iterable[T], names: list[str]) -> Iterator[tuple[int, list[T]]]:
-    """Runs of lines, each with the number of its first. Lines typed at a terminal come one by one."""
+def is_live(names: list[str]) -> bool:
+    """Whether some input is a pipe or a terminal, whose writer may wait for the answer to each line."""
+    from transformer_jax.data.lines import is_stream
+
+    return any(map(is_stream, names))
+
+
+def chunks(items: Iterable[Text], live: bool) -> Iterator[tuple[int, list[Text]]]:
+    """Runs of lines, each with the number of its first."""
+    from transformer_jax.cli.streaming import as_they_arrive
     from transformer_jax.data.reading import groups
     from transformer_jax.parallel.hosts import on_leader
 
-    size = 1 if "-" in names and sys.stdin.isatty() else _LINES_AT_ONCE
-    runs, first = groups(items, size), 1
-    while run := on_leader(lambda: next(runs, list[T]())):
+    runs, first = as_they_arrive(items, _LINES_AT_ONCE) if live else groups(items, _LINES_AT_ONCE), 1
+    while run := on_leader(lambda: next(runs, list[Text]())):
         yield first, run
         first += len(run)
 

@@ -1,18 +1,27 @@
 """Each command's flags, in a FlagValues of its own, and the config that they stand for."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from absl import flags
 
+from transformer_jax.cli.flag_files import FromFile, expanded
 from transformer_jax.config import Config, DecodeConfig, preset, registry
 from transformer_jax.config.fields import require
 from transformer_jax.config.presets import PRESETS
+from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.config.tree import FIELDS, all_settings, parse_value, setting_named
 from transformer_jax.errors import UserError, suggest
 
+logger = logging.getLogger(__name__)
+
+_LISTS_OF_FILES = {"input", "source", "target", "text", *(f"data.{name}" for name in FILE_FIELDS)}
+_READ_FROM = {"model", "study", "train.init_from", *_LISTS_OF_FILES}
+_FOLDERS_AND_OUTPUTS = {"output", "workdir", "data.dir", "data.cache_dir"}
+READING = ("encoding", "format", "header", "quotes", "source_column", "target_column")
 _DECODING = ("beam_size", "length_penalty", "extra_length", "prefix")
 
 
@@ -74,13 +83,13 @@ class Flags:
         self.add("skip_layers", "", "Layers to skip, as stack.layer from 0: encoder.1,decoder.3.")
 
     def add_reading(self) -> None:
-        for name in ("encoding", "source_column", "target_column"):
+        for name in READING:
             self.add_setting(name, f"data.{name}")
 
     def parse(self, arguments: list[str], known_only: bool = False) -> list[str]:
         """Returns the arguments with their flag files read in, since a pipe can be read only once."""
+        arguments = list(expanded(arguments))
         try:
-            arguments = self.values.read_flags_from_files(arguments)
             leftovers = self.values(["transformer-jax", *arguments], known_only)[1:]
         except flags.UnrecognizedFlagError as error:
             names = [f"--{name}" for name in self.values]
@@ -100,9 +109,27 @@ class Flags:
                 f"The word {leftovers[0]!r} belongs to no flag.",
                 "Write a switch as --name=false, and put quotes around a glob or a value with spaces.",
             )
+        if not known_only:
+            self._check_repeats([argument for argument in arguments if not isinstance(argument, FromFile)])
         for name in self._required:
             require(self.values[name].value is not None, f"--{name} is missing.", self.values[name].help)
         return arguments
+
+    def _check_repeats(self, arguments: list[str]) -> None:
+        """The last value of a flag wins, which is how the command line overrules a flag file, but would drop a file."""
+        typed: dict[str, list[str]] = {}
+        for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+            if found := re.fullmatch(r"--?([\w.]+)(?:=(.*))?", argument, re.DOTALL):
+                typed.setdefault(found[1], []).append(following if found[2] is None else found[2])
+        for name, values in typed.items():
+            first, *others = dict.fromkeys(values)
+            if name == "reference":
+                self.values[name].value = values
+            elif others and name in _FOLDERS_AND_OUTPUTS:
+                logger.warning(f"--{name} is given twice. {values[-1]} is used, and not {first}.")
+            elif others and name in _READ_FROM:
+                joined = f" To read them all, write --{name}={','.join(values)}." * (name in _LISTS_OF_FILES)
+                raise UserError(f"--{name} is given twice: {first} and {others[0]}.", f"Give it once.{joined}")
 
     def present(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self.values[name].value for name in names if name in self.values and self.values[name].present}

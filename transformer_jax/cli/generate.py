@@ -7,7 +7,7 @@ Example:
 import sys
 
 from transformer_jax.cli import common
-from transformer_jax.cli.flags import Flags
+from transformer_jax.cli.flags import READING, Flags
 from transformer_jax.config.fields import require
 from transformer_jax.files import strict_json
 
@@ -17,9 +17,13 @@ def define(flags: Flags) -> None:
     flags.add("prompt", None, "The text to continue. It may be empty.", str)
     flags.add("input", None, "A file of prompts, one on each line. - is standard input.", str)
     flags.add("max_new_tokens", 100, "Most tokens to add.")
-    flags.add("temperature", 1.0, "Divides the logits. 0 is greedy.")
-    flags.add("top_k", 0, "Sample among this many of the likeliest tokens. 0: all.")
-    flags.add("top_p", 1.0, "Sample among the fewest tokens whose probability reaches this.")
+    flags.add("temperature", None, "Divides the logits. 0 is greedy. Default: the model's own, or 1.", float)
+    flags.add(
+        "top_k", None, "Sample among this many of the likeliest tokens. Default: the model's own, or 0: all.", int
+    )
+    flags.add(
+        "top_p", None, "Sample among the fewest tokens with this probability. Default: the model's own, or 1.", float
+    )
     flags.add("seed", 0, "Decides the samples.")
     flags.add("batch_size", 16, "Prompts that a device continues at once.")
     flags.add("json", False, 'Print {"continuations": [...]}, which keeps those with newlines apart.')
@@ -31,13 +35,18 @@ def run(flags: Flags) -> None:
     from transformer_jax.decoding.generation import generate
     from transformer_jax.decoding.sampling import Sampling
 
-    how = Sampling(flags.temperature, flags.top_k, flags.top_p)
-    prompts = (
-        [common.typed(flags.prompt)] if flags.input is None else [*common.reader(flags).lines(flags.input, "text")]
-    )
+    given = flags.present(["temperature", "top_k", "top_p"])
+    Sampling(**given)  # A bad option should not wait for the weights.
+    if flags.input is None:
+        common.warn_of_unused(flags, READING, "without --input")
+        prompts = [common.typed(flags.prompt)]
+    else:
+        (inputs,) = common.files(flags.input)
+        prompts = list(common.reader(flags, texts=inputs).lines(inputs, "text"))
     streams = len(prompts) == 1 and sys.stdout.isatty() and not flags.json
     stream = (lambda text: print(text, end="", flush=True)) if streams else None
     runtime = common.open_model(flags)
+    how = Sampling.of(runtime.config.decode, **given)
     continuations = generate(runtime, prompts, flags.max_new_tokens, how, flags.seed, flags.batch_size, stream)
     if flags.json:
         print(strict_json({"continuations": continuations}))

@@ -46,7 +46,8 @@ def run(flags: Flags) -> None:
     from transformer_jax.inspection import heads
 
     if flags.text is None:
-        score = heads.pair_scorer(runtime, data, flags.decoding(runtime.config.decode).prefix, flags.max_tokens)
+        pairs = [(source, reference) for source, *references in data for reference in references]
+        score = heads.pair_scorer(runtime, pairs, flags.decoding(runtime.config.decode).prefix, flags.max_tokens)
     else:
         score = heads.text_scorer(runtime, data, flags.max_tokens)
     ranking = heads.rank_heads(runtime, score)

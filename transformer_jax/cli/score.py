@@ -24,13 +24,17 @@ def run(flags: Flags) -> None:
     sources, targets = common.files(flags.source, flags.target)
     if flags.output != "-":
         common.refuse_overwriting(flags.output, sources + targets)
-    runtime, reader = common.open_model(flags), common.reader(flags)
+    reader = common.reader(flags, sources, targets) if sources else common.reader(flags, texts=targets)
+    if not sources:
+        common.warn_of_unused(flags, ["prefix"], "without --source")
+    runtime = common.open_model(flags)
     from transformer_jax.evaluation.likelihood import score_lines
 
     prefix = flags.decoding(runtime.config.decode).prefix
-    pairs = reader.pairs(sources, targets) if sources else (("", line) for line in reader.lines(targets, "text"))
+    lines = (("", line) for line in reader.lines(targets, "text", live=True))
+    pairs = reader.pairs(sources, targets) if sources else lines
     with common.output_lines(flags.output) as write:
-        for first, run in common.chunks(pairs, sources + targets):
+        for first, run in common.chunks(pairs, common.is_live(sources + targets)):
             left, right = zip(*run, strict=True)
             write(
                 f"{math.fsum(row):.6f}" for row in score_lines(runtime, right, left if sources else None, prefix, first)

@@ -56,7 +56,7 @@ def as_begun(asked: Config, stored: Resolved) -> Config:
         }
     else:
         kept = {}
-    return _supplied(asked, kept)
+    return _supplied(asked, kept | {"data.text_version": stored.config.data.text_version})
 
 
 def _supplied(config: Config, values: dict[str, Any]) -> Config:

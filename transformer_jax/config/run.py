@@ -1,6 +1,7 @@
 """The settings of a run beside the architecture: data, training, decoding and devices."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from transformer_jax.config import registry
@@ -50,6 +51,24 @@ class DataConfig(Group):
         37000, "Most pieces that the tokenizer may have.", Affects.FUNCTION, low=8, high=1_000_000
     )
     max_length: int = setting(256, "Tokens in a packed row: the longest pair, or the context.", low=2, high=1 << 20)
+    format: Literal["auto", "text", "tsv", "csv", "json", "parquet"] = setting(
+        "auto", "What the files are. auto: by a file's name, and markup by how it begins."
+    )
+    header: Literal["auto", "yes", "no"] = setting(
+        "auto", "Whether a TSV or CSV file names its columns. auto stops where that is not clear."
+    )
+    quotes: Literal["auto", "text", "csv"] = setting(
+        "auto", "Whether a table's quotes are text, or wrap cells as in CSV. auto: by how a TSV file uses them."
+    )
+    text_version: int = setting(
+        2, "1: the rules that runs of release 0.1 keep, such as NFKC in a translator's tokenizer.", low=1, high=2
+    )
+
+    @staticmethod
+    def before_versions(stored: Mapping[str, Any]) -> dict[str, int]:
+        """Release 0.1 stored every field that it had, where a preset or a person gives a few."""
+        released = [field.name for field in dataclasses.fields(DataConfig)]
+        return {"data.text_version": 1} if stored.keys() >= {*released[: released.index("format")]} else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,21 +128,41 @@ class TrainConfig(Group):
 
 @dataclasses.dataclass(frozen=True)
 class DecodeConfig(Group):
-    """How a translation model decodes unless told otherwise."""
+    """How a model decodes unless told otherwise."""
 
     flag_prefix = "decode."
 
     beam_size: int = setting(4, "Hypotheses kept at each step. 1 is greedy.", Affects.SCORES, low=1, high=256)
     length_penalty: float = setting(
-        0.6, "Scores are divided by ((5 + length) / 6) to this power.", Affects.SCORES, high=10
+        0.6,
+        "Scores are divided by ((length_offset + length) / (length_offset + 1)) to this power.",
+        Affects.SCORES,
+        high=10,
     )
     extra_length: int = setting(50, "Most tokens by which an output may exceed its input.", Affects.SCORES, high=4096)
     prefix: str = setting("", "Put before each source sentence, in training too, as T5 needs.", inherited=True)
     start_prompts: bool = setting(
         True, "Put the start token before a language model's prompt.", Affects.SCORES, inherited=True
     )
-    bleu_tokenizer: Literal["13a", "none", "intl", "char", "zh"] = setting(
+    bleu_tokenizer: Literal["13a", "none", "intl", "char", "zh", "ja-mecab"] = setting(
         "13a", "sacreBLEU's tokenizer. none: for text that is tokenized already.", Affects.SCORES, shared=True
+    )
+    length_offset: int = setting(5, "Of the length penalty. 5 is the paper's, and 0 Transformers'.", Affects.SCORES)
+    early_stopping: Literal["on", "off", "never"] = setting(
+        "on",
+        "on: a search ends when beam_size hypotheses have. It goes on while a live one beats the worst of them at its"
+        " present length (off), or could at any length (never).",
+        Affects.SCORES,
+    )
+    temperature: float = setting(1.0, "Divides a language model's logits. 0 is greedy.", Affects.SCORES, inherited=True)
+    top_k: int = setting(0, "Sample among this many of the likeliest tokens. 0: all.", Affects.SCORES, inherited=True)
+    top_p: float = setting(
+        1.0,
+        "Sample among the fewest tokens whose probability reaches this.",
+        Affects.SCORES,
+        low=1e-30,
+        high=1,
+        inherited=True,
     )
 
 

@@ -75,8 +75,9 @@ class Config:
 
     @classmethod
     def from_dict(cls, groups: Mapping[str, Mapping[str, Any]]) -> "Config":
-        """The inverse of `to_dict`. A field that is absent takes its default."""
-        return dataclasses.replace(cls().override(_dotted(groups)), explicit=frozenset())
+        """The inverse of `to_dict`. A field that is absent takes its default, or the value from before it existed."""
+        values = DataConfig.before_versions(groups.get("data", {})) | _dotted(groups)
+        return dataclasses.replace(cls().override(values), explicit=frozenset())
 
     def components(self) -> list[registry.Component]:
         """Those that the model and the recipe are made of."""

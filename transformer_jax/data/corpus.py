@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,11 +9,11 @@ from transformer_jax.config import Config
 from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.downloads import fetch
-from transformer_jax.data.lines import STANDARD_INPUT, read_bytes, read_text
+from transformer_jax.data.formats import check_options, columns_for, kind_of
+from transformer_jax.data.lines import is_stream, read_bytes, read_text
 from transformer_jax.data.reading import Reader, expand
-from transformer_jax.data.tables import table_format
 from transformer_jax.errors import UserError
-from transformer_jax.files import is_remote, sha256, to_path, whole_file, write_whole
+from transformer_jax.files import sha256, to_path, whole_file, write_whole
 
 SPLITS = ("train", "dev", "test")
 
@@ -71,7 +70,7 @@ def _named(corpus: str, directory: str, scratch: str) -> dict[str, list[str]]:
 
 def _rereadable(name: str, copy: str) -> str:
     """A pipe can be read once, and training reads its corpus several times."""
-    if name != STANDARD_INPUT and (is_remote(name) or os.path.isfile(to_path(name))):
+    if not is_stream(name):
         return name
     with whole_file(copy) as stream:
         stream.writelines(read_bytes(name))
@@ -103,11 +102,17 @@ def find_corpus(config: Config, scratch: str) -> Corpus:
     splits = {split: Split(*(files.get(f"{split}_{side}", []) for side in Split._fields)) for split in SPLITS}
     if not any(splits["train"]):
         raise UserError("There is nothing to train on.", f"Give {wanted}, or try --preset=demo.")
+    sources = [name for split in splits.values() for name in split.source]
+    targets = [name for split in splits.values() for name in split.target or split.source]
+    check_options(data, sources, targets, [name for split in splits.values() for name in split.text])
+    columns = columns_for(data, "source", "target")
     for name, split in splits.items():
         if split.target and not split.source:
             raise UserError(f"data.{name}_target has no source side.", f"Give --data.{name}_source too.")
-        if not split.target and not all(map(table_format, split.source)):
-            raise UserError(f"data.{name}_source has no target side.", f"Give --data.{name}_target too, or a table.")
-    return Corpus(
-        {name: split for name, split in splits.items() if any(split)}, Reader.from_config(data), data.documents
-    )
+        if not split.target and any(kind_of(file, data, columns) == "text" for file in split.source):
+            raise UserError(
+                f"data.{name}_source has no target side.",
+                f"Give --data.{name}_target too, or a table. If tabs part the two sides, name them with "
+                "--data.source_column=1 and --data.target_column=2.",
+            )
+    return Corpus({name: split for name, split in splits.items() if any(split)}, Reader(data), data.documents)

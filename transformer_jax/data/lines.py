@@ -7,10 +7,11 @@ import gzip
 import io
 import itertools
 import lzma
+import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformer_jax.errors import UserError
@@ -27,16 +28,29 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def display_name(name: str) -> str:
     return "standard input" if name == STANDARD_INPUT else name
 
 
+def flag(name: str, value: str = "") -> str:
+    """How a message names a reading option, which training has under `data.`."""
+    return f"--{name}{'=' * bool(value)}{value} (--data.{name} for training)"
+
+
+def is_stream(name: str) -> bool:
+    """Whether this is a pipe or a terminal, which can be read only once."""
+    return name == STANDARD_INPUT or not (is_remote(name) or os.path.isfile(to_path(name)))
+
+
 def read_bytes(name: str) -> Iterator[bytes]:
     """The decompressed content in blocks, each as soon as it has arrived."""
     with contextlib.ExitStack() as stack:
-        stream: Any = sys.stdin.buffer if name == STANDARD_INPUT else stack.enter_context(to_path(name).open("rb"))
+        # Held here, it is not closed at exit under a thread that still waits on it, which Python takes as fatal.
+        standard_input = sys.stdin
+        stream: Any = standard_input.buffer if name == STANDARD_INPUT else stack.enter_context(to_path(name).open("rb"))
         if is_remote(name) or not hasattr(stream, "peek"):
             stream = io.BufferedReader(stream)
         if not (start := stream.peek(8)):
@@ -56,38 +70,27 @@ def _decode(name: str, encoding: str) -> Iterator[str]:
     blocks = read_bytes(name)
     first = next(blocks, b"")
     encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS.items() if first.startswith(mark)), encoding)
+    remedy = f"Name its encoding with {flag('encoding', 'cp1252')}. If it is cut off, copy it again."
+    feeds = returns = 0
     try:
         b"?".decode(encoding, "ignore")
+        # A byte that does not decode comes through as a surrogate, so that its line can be named.
+        for text in codecs.iterdecode(itertools.chain([first], blocks), encoding, "surrogateescape"):
+            if bad := _NOT_TEXT.search(text):
+                ends = feeds + text.count("\n", 0, bad.start()) or returns + text.count("\r", 0, bad.start())
+                place = f"{display_name(name)}, line {ends + 1},"
+                if "\0" in text:
+                    raise UserError(
+                        f"{place} is binary rather than text: the file has a zero byte.",
+                        "Unpack it or save it as text. For UTF-16 with no byte-order mark, the encoding is utf-16-le.",
+                    )
+                raise UserError(f"{place} is not {encoding} text: it has the byte 0x{ord(bad[0]) & 255:02x}.", remedy)
+            feeds, returns = feeds + text.count("\n"), returns + text.count("\r")
+            yield text
     except LookupError:
         raise UserError(f"There is no text encoding {encoding!r}.", "Try utf-8, cp1252 or latin-1.") from None
-    decoder = codecs.getincrementaldecoder(encoding)()
-    feeds = returns = 0
-
-    def place(before: str) -> str:
-        ends = feeds + before.count("\n") or returns + before.count("\r")
-        return f"{display_name(name)}, line {ends + 1},"
-
-    for block in itertools.chain([first], blocks, [b""]):
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            where = place(error.object[: error.start].decode(encoding, "replace"))
-            if not block:
-                raise UserError(f"{where} is cut off inside a character.", "Download or copy it again.") from None
-            if b"\0" not in block or "16" in encoding:
-                raise UserError(
-                    f"{where} is not {encoding} text: it has the byte 0x{error.object[error.start]:02x}.",
-                    "Name its encoding, as in --encoding=cp1252 (--data.encoding for training).",
-                ) from None
-            text = block.decode(encoding, "replace")
-        if "\0" in text:
-            before = text.partition("\0")[0]
-            raise UserError(
-                f"{place(before)} has a zero byte, so the file is binary rather than text.",
-                "Unpack it or save it as text. For UTF-16 with no byte-order mark, give the encoding as utf-16-le.",
-            )
-        feeds, returns = feeds + text.count("\n"), returns + text.count("\r")
-        yield text
+    except UnicodeError as error:
+        raise UserError(f"{display_name(name)} is not {encoding} text: {error}.", remedy) from None
 
 
 def read_text(name: str, encoding: str = "utf-8") -> Iterator[str]:
@@ -112,10 +115,10 @@ def read_text(name: str, encoding: str = "utf-8") -> Iterator[str]:
     yield "\n" * len(held)
 
 
-def read_lines(name: str, encoding: str = "utf-8") -> Iterator[str]:
-    """Each line without its end."""
+def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
+    """Each line of what `read_text` gives, without its end."""
     count, rest = 0, ""
-    for block in read_text(name, encoding):
+    for block in blocks:
         *lines, tail = block.split("\n")
         if lines:
             lines[0], rest = rest + lines[0], ""

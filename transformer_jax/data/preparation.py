@@ -7,7 +7,8 @@ from etils import epath
 
 from transformer_jax.config import Config
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.token_cache import cache_key, is_whole, write_cache
+from transformer_jax.data.summary import log_text
+from transformer_jax.data.token_cache import cache_key, is_whole, open_cache, write_cache
 from transformer_jax.data.tokenizer_training import as_tokenizer, train_tokenizer
 from transformer_jax.data.tokenizers import Tokenizer
 from transformer_jax.files import write_whole
@@ -17,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 def _reading(config: Config) -> list[object]:
     data = config.data
-    return [config.model.has_encoder, data.encoding, data.source_column, data.target_column, data.documents]
+    options = [config.model.has_encoder, data.encoding, data.source_column, data.target_column, data.documents]
+    later = [data.text_version, data.format, data.header, data.quotes]
+    # What a run stored under the first version keeps its name.
+    return [*options, *later * (later != [1, "auto", "auto", "auto"])]
 
 
 def ensure_tokenizer(cache: epath.Path, config: Config, corpus: Corpus, fingerprints: dict[str, str]) -> Tokenizer:
@@ -43,4 +47,5 @@ def ensure_tokens(
     if not is_whole(folder):
         logger.info("Tokenizing the corpus.")
         write_cache(folder, corpus, tokenizer, config)
+    log_text(corpus, open_cache(folder), tokenizer, config)
     return folder

@@ -1,21 +1,27 @@
 """The one reader of users' text: sentences, aligned pairs and documents."""
 
-import dataclasses
+import functools
 import glob
 import itertools
+import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from transformer_jax.config import DataConfig
-from transformer_jax.data.lines import STANDARD_INPUT, display_name, read_lines, read_text
-from transformer_jax.data.tables import Side, read_column, table_format
+from transformer_jax.data.formats import TABLE_KINDS, columns_for, kind_of, open_content
+from transformer_jax.data.lines import STANDARD_INPUT, display_name, flag, is_stream, read_text
+from transformer_jax.data.tables import PAIR, Cells, Side, Table, account, choose, plain, texts
 from transformer_jax.errors import UserError
 from transformer_jax.files import is_remote, to_path
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Text = TypeVar("Text", bound=Sequence[str])
+_Column = Callable[[str, Side], Iterable[str]]
 
 
 def groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -52,15 +58,17 @@ def expand(spec: str) -> list[str]:
     return names
 
 
-def _without_trailing(items: Iterable[T], blank: T) -> Iterator[T]:
-    held = 0
-    for item in items:
-        if item == blank:
-            held += 1
-        else:
-            yield from itertools.repeat(blank, held)
-            held = 0
-            yield item
+def _without_trailing(rows: Iterable[Text]) -> Iterator[Text]:
+    """Without the lines, or rows of cells, that are empty and have no text after them."""
+    held: list[Text] = []
+    for row in rows:
+        if not any(row):
+            held.append(row)
+            continue
+        if held:
+            yield from held
+            held = []
+        yield row
 
 
 def _refuse_empty(items: Iterable[T], name: str) -> Iterator[T]:
@@ -77,84 +85,160 @@ def normalise(sentence: str) -> str:
     return unicodedata.normalize("NFC", sentence.replace("\n", " ").strip())
 
 
-@dataclasses.dataclass(frozen=True)
 class Reader:
     """Reads plain text and tables, lazily. Each method takes what `expand` takes, or a list of names."""
 
-    encoding: str = "utf-8"
-    source_column: str = ""
-    target_column: str = ""
+    def __init__(self, options: DataConfig | None = None) -> None:
+        self.options = options or DataConfig()
+        self._told: set[tuple[str, ...]] = set()  # Training reads a file several times, and says once how it did.
 
-    @classmethod
-    def from_config(cls, data: DataConfig) -> "Reader":
-        return cls(data.encoding, data.source_column, data.target_column)
+    def _rows(self, name: str, sides: Sequence[Side], named: Sequence[Side], several: bool = False) -> Iterator[Cells]:
+        """The text of `sides` in each row of a file, to which the column options of the `named` sides apply."""
+        columns, shown = columns_for(self.options, *named), display_name(name)
+        content = open_content(name, self.options, columns)
+        if not isinstance(content, Table):
+            if len(sides) > 1 and any(map(str.strip, content)):
+                raise UserError(
+                    f"{shown} has one side only.",
+                    "Name the file of translations too, or a table that has both. If tabs part the two sides, give "
+                    f"--source_column=1 and {flag('target_column', '2')}.",
+                )
+            yield from zip(content)
+        elif content.names:
+            chosen = self._choose(shown, content, sides, columns, several)
+            rows = texts(shown, content, chosen)
+            for cells in rows:
+                if any(cells) and (name, *sides) not in self._told:
+                    self._told.add((name, *sides))
+                    logger.info(account(shown, content, sides, chosen, cells))
+                yield cells
+                if any(cells):
+                    break
+            yield from rows
 
-    def _records(self, name: str, side: Side) -> Iterator[str]:
-        if table_format(name):
-            return read_column(
-                name, side, self.source_column if side == "source" else self.target_column, self.encoding
+    def _choose(
+        self, name: str, table: Table, sides: Sequence[Side], columns: dict[Side, str], several: bool
+    ) -> list[int]:
+        if self.options.text_version == 1 and len(sides) > 1:
+            return [choose(name, table, [side], {side: columns[side]}, False)[0] for side in sides]
+        chosen = choose(name, table, sides, columns, several)
+        others = [plain(column) for index, column in enumerate(table.names) if index not in chosen]
+        if "instruction" in others and not any(columns.values()) and self.options.text_version > 1:
+            raise UserError(
+                f"{name} has instructions, which would be ignored. It has: {', '.join(table.names)}.",
+                "Join each instruction to its input, or name the fields to use with --source_column and "
+                f"{flag('target_column')}.",
             )
-        return read_lines(name, self.encoding)
+        return chosen
 
-    def lines(self, files: str | list[str], side: Side) -> Iterator[str]:
-        """Each line, or each cell of the column for `side`, as it stands. Blank lines at a file's end are left out."""
+    def _column(self, name: str, side: Side) -> Iterator[str]:
+        """One side of a pair whose other side is in another file."""
+        return (normalise(cell) for (cell,) in self._rows(name, [side], [side]))
+
+    def lines(self, files: str | list[str], side: Side, live: bool = False) -> Iterator[str]:
+        """Each line, or each cell of the column for `side`, as it stands.
+
+        Blank lines at a file's end are left out, so each is held back until text follows. A `live` pipe's are not.
+        """
         for name in _names(files):
-            lines = (line if line.strip() else "" for line in self._records(name, side))
-            yield from _refuse_empty(_without_trailing(lines, ""), name)
+            rows = self._rows(name, [side], ["text"] if side == "text" else PAIR)
+            lines = (line if line.strip() else "" for (line,) in rows)
+            yield from _refuse_empty(lines if live and is_stream(name) else _without_trailing(lines), name)
+
+    def _both_sides(self, names: list[str], several: bool = False) -> Iterator[Cells]:
+        for name in names:
+            rows = (tuple(map(normalise, cells)) for cells in self._rows(name, PAIR, PAIR, several))
+            yield from _refuse_empty(_without_trailing(rows), name)
+
+    def _holds_both(self, sources: list[str], targets: list[str]) -> bool:
+        """Whether the targets are to be found in the tables of the sources. Plain text twice is a copy task."""
+        if STANDARD_INPUT in sources and STANDARD_INPUT in targets:
+            raise UserError("Both sides cannot come from standard input.", "Name a file for one of them.")
+        if not targets or STANDARD_INPUT in sources + targets:
+            return not targets
+        columns = columns_for(self.options, *PAIR)
+        same = [*map(to_path, sources)] == [*map(to_path, targets)]
+        return same and all(kind_of(name, self.options, columns) in TABLE_KINDS for name in sources)
 
     def pairs(self, sources: str | list[str], targets: str | list[str]) -> Iterator[tuple[str, str]]:
         """Aligned, normalised sentences. Without `targets`, both sides come from the tables in `sources`."""
-        left = _names(sources)
-        right = _names(targets) if targets else left
-        if right == left and not targets and not all(map(table_format, left)):
-            raise UserError(
-                f"{display_name(left[0])} has one side only.",
-                "Name the file of translations too, or a table (.tsv, .csv, .jsonl, .parquet) that has both.",
-            )
-        if STANDARD_INPUT in left and STANDARD_INPUT in right:
-            raise UserError("Both sides cannot come from standard input.", "Name a file for one of them.")
-        if not targets and not self.source_column and not self.target_column:
-            self._require_two_columns(left[0])
-        # File by file where possible, since two mistakes could cancel in the totals.
-        parts = [([a], [b]) for a, b in zip(left, right, strict=True)] if len(left) == len(right) else [(left, right)]
-        for source, target in parts:
-            yield from _refuse_empty(_without_trailing(self._zip(source, target), ("", "")), ", ".join(source))
+        left, right = _names(sources), _names(targets) if targets else []
+        if self._holds_both(left, right):
+            yield from ((source, target) for source, target in self._both_sides(left))
+        else:
+            yield from _aligned(left, right, self._column)
 
-    def _require_two_columns(self, name: str) -> None:
-        sides: tuple[Side, Side] = ("source", "target")
-        first, second = (list(itertools.islice(self._records(name, side), 100)) for side in sides)
-        if first and first == second:
-            raise UserError(f"{name} has one side only.", "Name the file of translations too.")
+    def test_set(self, sources: list[str], references: Sequence[list[str]]) -> list[Cells]:
+        """Each source with all its references, which are whole sets of files or else columns of the sources' table."""
+        if len(references) <= 1 and self._holds_both(sources, references[0] if references else []):
+            rows = list(self._both_sides(sources, several=True))
+            if len(set(map(len, rows))) > 1:
+                raise UserError(f"{', '.join(sources)} have unequal numbers of references.", "Evaluate on each alone.")
+            return rows
 
-    def _zip(self, sources: list[str], targets: list[str]) -> Iterator[tuple[str, str]]:
-        def sentences(names: list[str], side: Side) -> Iterator[str]:
-            return map(normalise, self._records(names[0], side) if len(names) == 1 else self.lines(names, side))
+        @functools.cache  # A pipe can be read once.
+        def rows_of(name: str, side: Side) -> list[Cells]:
+            return list(self._rows(name, [side], [side], several=True))
 
-        rows = itertools.zip_longest(sentences(sources, "source"), sentences(targets, "target"))
-        for shared, (source, target) in enumerate(rows):
-            if source is not None and target is not None:
-                yield source, target
+        def column(name: str, side: Side, number: int = 0) -> list[str]:
+            return [normalise(cells[number * (side == "target") % len(cells)]) for cells in rows_of(name, side)]
+
+        def length(names: list[str], side: Side) -> int:
+            return sum(1 for name in names for _ in _without_trailing(column(name, side)))
+
+        aligned: list[list[tuple[str, str]]] = []
+        for names in references:
+            if self._holds_both(sources, names):
+                aligned.append(list(self.pairs(sources, names)))
                 continue
-            surplus = itertools.chain([(source, target)], rows)
-            extra = max((count for count, row in enumerate(surplus, 1) if any(row)), default=0)
-            if extra:
-                counts = (shared, shared + extra) if source is None else (shared + extra, shared)
-                left, right = (", ".join(map(display_name, names)) for names in (sources, targets))
-                raise UserError(
-                    f"{left} has {counts[0]} lines, but {right} has {counts[1]}.",
-                    "Line N of one must translate line N of the other. Find where they part, and mend it.",
-                )
+            # A list of files is one text in parts, unless each part is as long as the source.
+            are_whole = {length([name], "target") for name in names} == {length(sources, "source")}
+            for parts in [[name] for name in names] if are_whole else [names]:
+                for number in range(max(map(len, rows_of(parts[0], "target")), default=1)):
+                    aligned.append(list(_aligned(sources, parts, functools.partial(column, number=number))))
+        rows_of_pairs = itertools.zip_longest(*aligned, fillvalue=("", ""))
+        return [(pairs[0][0], *(reference for _, reference in pairs)) for pairs in rows_of_pairs]
 
     def documents(self, files: str | list[str], unit: str = "file") -> Iterator[Iterator[str]]:
         """A language model's documents, each as consecutive parts, so that one may be larger than memory."""
         for name in _names(files):
-            if table_format(name) or unit == "line":
+            kind = kind_of(name, self.options, columns_for(self.options, "text"))
+            if unit == "line" or kind in TABLE_KINDS or (kind is None and self.options.target_column):
                 yield from (iter([line]) for line in self.lines([name], "text") if line)
             elif unit == "paragraph":
                 runs = itertools.groupby(self.lines([name], "text"), key=bool)
                 yield from (iter(["\n".join(lines)]) for is_text, lines in runs if is_text)
             else:
-                yield _refuse_empty(_parts(read_text(name, self.encoding)), name)
+                yield _refuse_empty(_parts(read_text(name, self.options.encoding)), name)
+
+
+def _aligned(sources: list[str], targets: list[str], column: _Column) -> Iterator[tuple[str, str]]:
+    # File by file where possible, since two mistakes could cancel in the totals.
+    by_file = len(sources) == len(targets)
+    for left, right in [([a], [b]) for a, b in zip(sources, targets, strict=True)] if by_file else [(sources, targets)]:
+        yield from _refuse_empty(_without_trailing(_zipped(left, right, column)), ", ".join(left))
+
+
+def _zipped(sources: list[str], targets: list[str], column: _Column) -> Iterator[tuple[str, str]]:
+    def sentences(names: list[str], side: Side) -> Iterable[str]:
+        if len(names) == 1:
+            return column(names[0], side)
+        return (line for name in names for line in _refuse_empty(_without_trailing(column(name, side)), name))
+
+    rows = itertools.zip_longest(sentences(sources, "source"), sentences(targets, "target"))
+    for shared, (source, target) in enumerate(rows):
+        if source is not None and target is not None:
+            yield source, target
+            continue
+        surplus = itertools.chain([(source, target)], rows)
+        extra = max((count for count, row in enumerate(surplus, 1) if any(row)), default=0)
+        if extra:
+            counts = (shared, shared + extra) if source is None else (shared + extra, shared)
+            left, right = (", ".join(map(display_name, names)) for names in (sources, targets))
+            raise UserError(
+                f"{left} has {counts[0]} lines, but {right} has {counts[1]}.",
+                "Line N of one must translate line N of the other. Find where they part, and mend it.",
+            )
 
 
 def _names(files: str | list[str]) -> list[str]:

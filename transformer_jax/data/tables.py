@@ -1,191 +1,148 @@
-"""One column of a TSV, CSV, JSON Lines or Parquet file."""
+"""What every kind of table is read as, and which of its columns hold the text."""
 
-import collections
-import contextlib
-import csv
-import itertools
-import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
-from transformer_jax.data.lines import MAX_LINE_CHARACTERS, read_lines
+from transformer_jax.data.lines import flag
 from transformer_jax.errors import UserError
-from transformer_jax.files import to_path
 
 logger = logging.getLogger(__name__)
 
 Side = Literal["source", "target", "text"]
-Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+Row = tuple[int, list[Any]]  # Its number in the file, and its cells.
+Cells = tuple[str, ...]
 
-_SIDE_NAMES = {
+PAIR: tuple[Side, Side] = ("source", "target")
+SIDE_NAMES = {
     "source": {"source", "src", "input", "source_text"},
     "target": {"target", "tgt", "trg", "output", "reference", "translation", "target_text"},
     "text": {"text", "content", "prompt", "sentence"},
 }
-_ID_NAMES = {"id", "index", "idx", ""}
-_LANGUAGES = re.compile(
-    r"(ar|cs|da|de|el|en|es|et|fa|fi|fr|he|hi|hu|it|ja|ko|lt|lv|nl|pl|pt|ro|ru|sv|th|tr|uk|vi|zh)([-_][a-z]{2})?"
-    r"|eng|deu|fra|spa|arabic|chinese|czech|deutsch|dutch|english|french|german|hindi|italian|japanese|korean|polish"
-    r"|portuguese|romanian|russian|spanish|turkish"
-)
-_HEAD_ROWS = 50
+ID_NAMES = {"id", "index", "idx", ""}
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no encoding can write it.
 
 
-def table_format(name: str) -> str | None:
-    """The kind of table that the file's name promises, or None for plain text."""
-    found = re.search(r"\.(tsv|csv|jsonl|ndjson|json|parquet)(\.(gz|bz2|xz))?$", name.lower())
-    return found[1] if found else None
+class Table(NamedTuple):
+    """Named columns.
+
+    Attributes:
+      ordered: whether the first of two columns is the source. The keys of a record are often alphabetical instead.
+      unit: what a row's number counts.
+      sparse: whether a row may lack a side, as a segment of markup that nobody has translated does.
+      notes: what had to be guessed in reading it, for the user to see.
+    """
+
+    names: list[str]
+    rows: Iterator[Row]
+    ordered: bool = False
+    unit: str = "line"
+    sparse: bool = False
+    notes: str = ""
 
 
-def read_column(name: str, side: Side, column: str, encoding: str) -> Iterator[str]:
-    """The cells of `column`, which is a name or a number. If it is empty, those of the column that suits `side`."""
-    kind = table_format(name)
-    if kind == "parquet":
-        return _field(name, _parquet_records(name), side, column)
-    lines = read_lines(name, encoding)
-    if kind in ("tsv", "csv"):
-        return _cells(name, _tsv_rows(lines) if kind == "tsv" else _csv_rows(name, lines), side, column)
-    return _field(name, _json_records(name, lines), side, column)
-
-
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return name.strip().casefold()
 
 
-def _choose(name: str, names: Sequence[str], side: Side, column: str, ordered: bool) -> int:
-    """Which of the columns is meant. Order says so only in a table: the keys of a record are often alphabetical."""
-    plain = [_plain(cell) for cell in names]
-    if column:
-        found = [index for index, cell in enumerate(plain) if cell == _plain(column)]
-        if not found and column.isdecimal() and 1 <= int(column) <= len(names):
-            found = [int(column) - 1]
-    else:
-        others = [index for index, cell in enumerate(plain) if cell not in _ID_NAMES]
-        found = [index for index in others if plain[index] in _SIDE_NAMES[side]]
-        if not found and len(others) == 1:
-            found = others
-        elif not found and len(others) == 2 and side != "text":
-            opposite = _SIDE_NAMES["target" if side == "source" else "source"]
-            found = [index for index in others if plain[index] not in opposite]
-            if len(found) == 2 and ordered:
-                found = [found[side == "target"]]
+def words(name: str) -> list[str]:
+    """
+    >>> words("sourceText"), words("Target_sentence (2)")
+    (['source', 'text'], ['target', 'sentence', '2'])
+    """
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def role(name: str) -> Side | None:
+    """The side of a pair that a word in a column's name points to."""
+    found = set(words(name))
+    is_source, is_target = bool(found & SIDE_NAMES["source"]), bool(found & {"ref", *SIDE_NAMES["target"]})
+    return None if is_source == is_target else "source" if is_source else "target"
+
+
+def _unclear(file: str, names: Sequence[str], side: Side, problem: str) -> UserError:
+    option = flag("source_column" if side == "source" else "target_column")
+    listing = textwrap.shorten(", ".join(names[:100]), 500, placeholder=" and more")
+    return UserError(f"{file} {problem}. It has: {listing}.", f"Name one with {option}.")
+
+
+def _given(file: str, names: Sequence[str], side: Side, column: str) -> list[int]:
+    found = [index for index, name in enumerate(names) if plain(name) == plain(column)]
+    if not found and column.isdecimal() and len(column) < 10 and 1 <= int(column) <= len(names):
+        return [int(column) - 1]
+    # `en` finds `en-US`, and `A` finds `reference A`.
+    found = found or [index for index, name in enumerate(names) if plain(column) in words(name)]
     if len(found) != 1:
-        flag = "source_column" if side == "source" else "target_column"
-        problem = f"has no single column {column!r}" if column else f"does not show which column is the {side}"
+        raise _unclear(file, names, side, f"has no single column {column!r}")
+    return found
+
+
+def _by_name(names: Sequence[str], free: list[int], side: Side) -> list[int]:
+    """The columns among `free` whose names say that they hold this side."""
+    about_the_text = {"id", "lang", "language"} if len(names) > 2 else set()
+    return [index for index in free if plain(names[index]) in SIDE_NAMES[side]] or [
+        index for index in free if role(names[index]) == side and not about_the_text & set(words(names[index]))
+    ]
+
+
+def choose(file: str, table: Table, sides: Sequence[Side], columns: Mapping[Side, str], several: bool) -> list[int]:
+    """The column of each of `sides`, given the `columns` that the user named. With `several`, of every reference."""
+    names = table.names
+    taken = {side: _given(file, names, side, column) for side, column in columns.items() if column}
+    if len(taken) == 2 and taken["source"] == taken["target"]:
+        raise _unclear(file, names, "target", f"cannot have {names[taken['source'][0]]!r} as both source and target")
+    texts = [index for index, name in enumerate(names) if plain(name) not in ID_NAMES]
+    if len(texts) == 1 and not taken:
+        if len(sides) == 1:
+            return texts
         raise UserError(
-            f"{name} {problem}. It has: {', '.join(names)}.", f"Name one with --{flag} (--data.{flag} for training)."
+            f"{file} has one side only, since it has just the column {names[texts[0]]!r}.",
+            f"Name the file of translations too. If it has commas or semicolons, give {flag('format', 'csv')}.",
         )
-    return found[0]
+
+    def free() -> list[int]:
+        return [index for index in texts if not any(index in chosen for chosen in taken.values())]
+
+    for side in sides if "text" in sides else PAIR:
+        if side not in taken and (found := _by_name(names, free(), side)):
+            taken[side] = found
+    if not taken and len(texts) == 2 and table.ordered:
+        taken = {"source": texts[:1], "target": texts[1:]}
+    for side in sides:
+        found = taken.setdefault(side, free())
+        references = several and side == "target" and all({"ref", "reference"} & set(words(names[i])) for i in found)
+        if not found or (len(found) > 1 and not references):
+            raise _unclear(file, names, side, f"does not show which column is the {side}")
+    return [index for side in sides for index in taken[side]]
 
 
-def _tsv_rows(lines: Iterable[str]) -> Iterator[Row]:
-    def cell(text: str) -> str:
-        # A quote is ordinary text, except in a cell that a spreadsheet has wrapped and whose quotes it has doubled.
-        wrapped = '""' in text[1:-1] and re.fullmatch(r'"(?:[^"]|"")*"', text)
-        return text[1:-1].replace('""', '"') if wrapped else text
-
-    return ((number, [cell(text) for text in line.split("\t")]) for number, line in enumerate(lines, 1))
-
-
-def _csv_rows(name: str, lines: Iterator[str]) -> Iterator[Row]:
-    lines = (line.replace("\r", " ") + "\n" for line in lines)
-    head = list(itertools.islice(lines, _HEAD_ROWS))
-
-    def evenness(delimiter: str) -> int:
-        widths: collections.Counter[int] = collections.Counter()
-        with contextlib.suppress(csv.Error):
-            widths.update(len(cells) for cells in csv.reader(head, delimiter=delimiter, strict=True) if len(cells) > 1)
-        return max(widths.values(), default=0)
-
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    # On a tie the rarer mark wins: prose has a comma on every line more often than it has a semicolon.
-    delimiter = max("\t;,", key=evenness) if any(map(evenness, "\t;,")) else ","
-    reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, strict=True)
-    start = 1
-    try:
-        for cells in reader:
-            yield start, cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{name}, line {start}, is not valid CSV: {error}.",
-            "Close the quote and double each quote inside a cell. If the file is cut off, copy it again.",
-        ) from None
+def texts(file: str, table: Table, chosen: Sequence[int]) -> Iterator[Cells]:
+    """The chosen cells of each row. A single column keeps its empty rows, so that an output lines up with it."""
+    untranslated = 0
+    for number, row in table.rows:
+        cells = [row[index] for index in chosen]
+        if len(chosen) > 1 and table.sparse and (cells[0] is None or not any(cells[1:])):
+            untranslated += 1
+        elif len(chosen) == 1 or any(cell != "" for cell in row):
+            for index, cell in zip(chosen, cells, strict=True):
+                if not isinstance(cell, str | None) or (not table.ordered and _HALF_A_PAIR.search(cell or "")):
+                    problem = "half a surrogate pair" if isinstance(cell, str) else "no text"
+                    raise UserError(
+                        f"{file}, {table.unit} {number}, has {problem} under {table.names[index]!r}.",
+                        "Mend or remove that record.",
+                    )
+            yield tuple(cell or "" for cell in cells)
+    if untranslated:
+        logger.warning(f"{file}: {untranslated:,} segments have one side only, and are left out.")
 
 
-def _is_header(cells: list[str], column: str, width: int) -> bool:
-    plain = [_plain(cell) for cell in cells]
-    if column and not column.isdecimal():
-        return _plain(column) in plain and sum(map(bool, plain)) >= min(2, width)
-    known = _ID_NAMES.union(*_SIDE_NAMES.values()) - {""}
-    return sum(cell in known or bool(_LANGUAGES.fullmatch(cell)) for cell in plain) >= min(2, width)
-
-
-def _cells(name: str, rows: Iterator[Row], side: Side, column: str) -> Iterator[str]:
-    rows = (row for row in rows if any(cell.strip() for cell in row[1]))
-    head = list(itertools.islice(rows, _HEAD_ROWS))
-    if not head:
-        return
-    widths = collections.Counter(len(cells) for _, cells in head)
-    width = max(widths, key=lambda size: (widths[size], size))
-    names = [f"column {number}" for number in range(1, width + 1)]
-    for index, (_, cells) in enumerate(head):
-        if _is_header(cells, column, width):
-            names, head = cells, head[index + 1 :]
-            break
-        if width == 1 or sum(bool(cell.strip()) for cell in cells) > 1:  # Only a title may stand above a header.
-            break
-    chosen = _choose(name, names, side, column, ordered=True)
-    logger.debug("%s: the %s is %r.", name, side, names[chosen])
-    for number, cells in itertools.chain(head, rows):
-        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            raise UserError(
-                f"{name}, line {number}, has {len(cells)} columns where the table has {len(names)}.",
-                "Mend or remove that line. If it is a title above a header, name the columns that you want.",
-            )
-        yield cells[chosen]
-
-
-def _json_records(name: str, lines: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield f"line {number}", json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise UserError(
-                    f"{name}, line {number}, is not valid JSON: {getattr(error, 'msg', error)}.",
-                    "Put one whole object on each line. If the file is cut off, copy it again.",
-                ) from None
-
-
-def _parquet_records(name: str) -> Iterator[tuple[str, Any]]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"{name} is Parquet, and pyarrow is not installed.", "Install the `parquet` extra.") from None
-    with to_path(name).open("rb") as stream:
-        try:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=4096)
-            records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from ((f"row {number}", record) for number, record in enumerate(records, 1))
-        except (pyarrow.ArrowException, OSError) as error:
-            raise UserError(f"{name} is not a whole Parquet file: {error}", "Download or copy it again.") from None
-
-
-def _field(name: str, records: Iterable[tuple[str, Any]], side: Side, column: str) -> Iterator[str]:
-    key = None
-    for place, record in records:
-        if not isinstance(record, dict):
-            raise UserError(f"{name}, {place}, is not an object.", 'Write each line as {"source": ..., "target": ...}.')
-        if isinstance(record.get("translation"), dict):
-            record = record["translation"]
-        fields = {_plain(field): value for field, value in record.items()}
-        if key is None:
-            key = list(fields)[_choose(name, list(fields), side, column, ordered=False)]
-        if key not in fields or not isinstance(fields[key], str | None):
-            raise UserError(f"{name}, {place}, has no text under {key!r}.", "Mend or remove that record.")
-        if re.search("[\ud800-\udfff]", text := fields[key] or ""):
-            raise UserError(f"{name}, {place}, has half a surrogate pair.", "Mend or remove that record.")
-        yield text
+def account(file: str, table: Table, sides: Sequence[Side], chosen: Sequence[int], first: Cells) -> str:
+    """Which columns were taken, for the user to check against the first row of text."""
+    roles = [*sides, *[sides[-1]] * (len(chosen) - len(sides))]
+    taken = ", ".join(f"the {side} is {table.names[index]!r}" for side, index in zip(roles, chosen, strict=True))
+    others = ", ".join(repr(name) for index, name in enumerate(table.names) if index not in chosen and name.strip())
+    shown = " -> ".join(repr(cell if len(cell) <= 80 else f"{cell[:77]}...") for cell in first[:2])
+    facts = [f"{file}: {taken}.", f"Not used: {others}." * bool(others), table.notes]
+    return " ".join(filter(None, facts)) + f" First {'pair' if len(sides) > 1 else 'row'}: {shown}"

@@ -1,5 +1,6 @@
 """Trains a SentencePiece model on a bounded, repeatable sample of a corpus."""
 
+import contextlib
 import io
 import logging
 import random
@@ -20,15 +21,16 @@ _SAMPLE_LINES = 500_000
 # SentencePiece skips lines above 4,192 bytes, so longer ones are cut, at a space where there is one.
 _FRAGMENT = re.compile(r"[^\n]{1,1000}(?![^ \n])|[^\n]{1,1000}")
 
-# Nothing is normalised away, and a character that was never seen is spelt in bytes.
-_LOSSLESS: dict[str, Any] = {
-    "normalization_rule_name": "identity",
-    "remove_extra_whitespaces": False,
+_EXACT: dict[str, Any] = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+# A language model's text has lines, and a character that was never seen is spelt in bytes.
+_LOSSLESS: dict[str, Any] = _EXACT | {
     "add_dummy_prefix": False,
     "allow_whitespace_only_pieces": True,
     "byte_fallback": True,
     "user_defined_symbols": ["\n"],
 }
+# In a smaller vocabulary, 256 pieces for bytes would crowd out the words.
+_ROOM_FOR_BYTES = 1024
 
 
 def _fragments(texts: Iterable[str]) -> Iterator[str]:
@@ -55,11 +57,7 @@ def as_tokenizer(model: bytes) -> SentencePiece:
     return SentencePiece({"tokenizer.model": model}, START_ID, END_ID, (PAD_ID, UNKNOWN_ID, START_ID))
 
 
-def train_tokenizer(texts: Iterable[str], data: DataConfig, lossless: bool) -> SentencePiece:
-    """A tokenizer of at most `data.vocab_size` pieces. A lossless one gives back any text exactly."""
-    sample = _sample(_fragments(texts))
-    if not any(map(str.strip, sample)):
-        raise UserError("The training files hold no text.", "Name files that do.")
+def _trained(sample: list[str], data: DataConfig, rules: dict[str, Any]) -> SentencePiece:
     by_character: dict[str, Any] = {"max_sentencepiece_length": 1} if data.tokenizer == "char" else {}
     model = io.BytesIO()
     try:
@@ -78,7 +76,7 @@ def train_tokenizer(texts: Iterable[str], data: DataConfig, lossless: bool) -> S
             num_threads=4,  # Fixed, because the result depends on it.
             minloglevel=2,
             **by_character,
-            **(_LOSSLESS if lossless else {}),
+            **rules,
         )
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
@@ -86,8 +84,34 @@ def train_tokenizer(texts: Iterable[str], data: DataConfig, lossless: bool) -> S
                 f"data.vocab_size={data.vocab_size} has no room for the characters of the corpus.",
                 f"Raise it to at least {needed[1]}.",
             ) from None
-        remedy = "Give it more text, or raise data.vocab_size." + " It must exceed 261 for a language model." * lossless
+        remedy = "Give it more text, or raise data.vocab_size." + " It must exceed 261 for a language model." * (
+            rules is _LOSSLESS
+        )
         raise UserError(f"SentencePiece could not learn from this corpus: {error}", remedy) from None
-    tokenizer = as_tokenizer(model.getvalue())
+    return as_tokenizer(model.getvalue())
+
+
+def _for_translation(sample: list[str], data: DataConfig) -> SentencePiece:
+    if data.text_version == 1:
+        logger.warning("Under data.text_version=1 the tokenizer applies NFKC, which turns m² into m2. 2 keeps text.")
+        return _trained(sample, data, {})
+    if data.vocab_size >= _ROOM_FOR_BYTES:
+        with contextlib.suppress(UserError):  # The characters of the corpus come first.
+            return _trained(sample, data, _EXACT | {"byte_fallback": True})
+    tokenizer = _trained(sample, data, _EXACT)
+    # The trainer passes over tabs, and over text in which it finds its own reserved symbols.
+    passed_over = tokenizer.lacking("".join(sorted(set().union(*sample)))) if len(sample) < _SAMPLE_LINES else []
+    return _trained(sample, data, _EXACT | {"user_defined_symbols": passed_over}) if passed_over else tokenizer
+
+
+def train_tokenizer(texts: Iterable[str], data: DataConfig, lossless: bool) -> SentencePiece:
+    """A tokenizer of at most `data.vocab_size` pieces, which changes no character.
+
+    A `lossless` one, for a language model, gives back any text. So does another, if it has room for bytes.
+    """
+    sample = _sample(_fragments(texts))
+    if not any(map(str.strip, sample)):
+        raise UserError("The training files hold no text.", "Name files that do.")
+    tokenizer = _trained(sample, data, _LOSSLESS) if lossless else _for_translation(sample, data)
     logger.info("Trained a tokenizer of %d pieces (data.vocab_size=%d).", tokenizer.size, data.vocab_size)
     return tokenizer

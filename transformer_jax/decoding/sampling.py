@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from transformer_jax.config import DecodeConfig
 from transformer_jax.config.fields import require
 
 
@@ -22,6 +24,12 @@ class Sampling:
         require(0 <= self.temperature < math.inf, f"temperature cannot be {self.temperature}.", "Give 0 or more.")
         require(self.top_k >= 0, f"top_k cannot be {self.top_k}.", "Give 1 or more, or 0 to keep every token.")
         require(0 < self.top_p <= 1, f"top_p cannot be {self.top_p}.", "Give a number above 0, and at most 1.")
+
+    @classmethod
+    def of(cls, options: DecodeConfig, **given: Any) -> "Sampling":
+        """A model's own way of sampling, but for the options given that are not None."""
+        own = cls(options.temperature, options.top_k, options.top_p)
+        return dataclasses.replace(own, **{name: value for name, value in given.items() if value is not None})
 
 
 def truncate(logits: Float[Array, " vocab"], top_k: int, top_p: float) -> Float[Array, " vocab"]:

@@ -1,6 +1,7 @@
 """The log-probability that a model gives to each token of a text."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,8 @@ from jaxtyping import Array
 
 from transformer_jax.config.fields import require
 from transformer_jax.data.reading import normalise
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.tokenizers import Ids, Tokenizer
+from transformer_jax.decoding.notices import Notices
 from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length
 from transformer_jax.decoding.translation import encode_sources, ended
 from transformer_jax.model.inputs import Sequences
@@ -60,7 +62,9 @@ def score_pairs(
     runtime.require_encoder(True, "take a source")
     require(len(sources) == len(targets), f"There are {len(sources)} sources and {len(targets)} targets.", "Pair them.")
     left = encode_sources(runtime, [normalise(source) for source in sources], prefix, first_line)
-    right = ended(runtime, runtime.tokenizer.encode([normalise(target) for target in targets]), first_line)
+    right = ended(
+        runtime, runtime.tokenizer.encode([normalise(target) for target in targets]), itertools.count(first_line)
+    )
     return _score_examples(runtime, [_Example(a, [runtime.start_id, *b]) for a, b in zip(left, right, strict=True)])
 
 
@@ -88,10 +92,21 @@ def perplexity(loss: float) -> float:
     return math.exp(loss) if loss < 700 else math.inf
 
 
+def _warn_of_unknown(tokenizer: Tokenizer, sources: Sequence[str], targets: Sequence[str], first_line: int) -> None:
+    notices = Notices(tokenizer)
+    for lines, is_source in ((sources, True), (targets, False)):
+        texts = [normalise(line) for line in lines]
+        notices.check_input(itertools.count(first_line), texts, tokenizer.encode(texts, is_source), is_source)
+    notices.flush()
+
+
 def score_lines(
     runtime: Runtime, targets: Sequence[str], sources: Sequence[str] | None, prefix: str, first_line: int = 1
 ) -> list[list[float]]:
     """For either kind of model. Past a language model's context, each token sees at least half a context."""
+    # Bytes are a language model's ordinary way to spell a rare character, so only its unknown token is a loss.
+    if sources is not None or runtime.tokenizer.unknown_id is not None:
+        _warn_of_unknown(runtime.tokenizer, sources or [], targets, first_line)
     if sources is not None:
         return score_pairs(runtime, sources, targets, prefix, first_line)
     require(not runtime.config.model.has_encoder, "A translation model scores a target given its source.", "Give one.")

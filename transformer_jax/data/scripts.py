@@ -1,0 +1,74 @@
+"""What depends on the script of a text: where its sentences end, how long it is, and how BLEU should cut it."""
+
+import collections
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+logger = logging.getLogger(__name__)
+
+# As the Unicode names of their letters begin. None of them puts spaces between words.
+_KANA, _OTHER_UNSPACED = ("HIRAGANA", "KATAKANA"), ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+_LANGUAGE_TAG = re.compile(r">>.+?<< *")  # Marian's way to name the target language.
+
+
+def suited_bleu_tokenizer(references: Iterable[str], configured: str = "13a") -> str:
+    """`configured`, unless that finds words by their spaces and the references have none.
+
+    >>> [suited_bleu_tokenizer([text]) for text in ("Das Wasser", "这是水", "これは水です", "น้ำ")]
+    ['13a', 'zh', 'char', 'char']
+    """
+    if configured not in ("13a", "intl"):
+        return configured
+    letters: collections.Counter[str] = collections.Counter()
+    for character, count in collections.Counter("".join(references)).items():
+        if character.isalpha():
+            letters[re.split("[ -]", unicodedata.name(character, ""))[0]] += count
+    han, kana, others = (sum(letters[name] for name in names) for names in (["CJK"], _KANA, _OTHER_UNSPACED))
+    # One of their characters says as much as several Latin ones, and their texts quote names in Latin letters.
+    if han + kana + others <= 0.25 * letters.total():
+        return configured
+    return "zh" if kana + others < 0.1 * han else "char"
+
+
+def advise_bleu_tokenizer(references: Iterable[str], configured: str, option: str) -> None:
+    if (suited := suited_bleu_tokenizer(references, configured)) != configured:
+        logger.warning(
+            f"The references have no spaces between words, so BLEU with the tokenizer {configured} means little. "
+            f"Give {option}={suited}."
+        )
+
+
+def split_sentences(line: str, language: str = "en") -> list[str]:
+    """`language` says which abbreviations end no sentence.
+
+    >>> split_sentences(">>pt<< Dr. Lee is here. Come in!")
+    ['>>pt<< Dr. Lee is here.', '>>pt<< Come in!']
+    """
+    import sentencex
+
+    tag = found[0] if (found := _LANGUAGE_TAG.match(line)) else ""
+    sentences = [tag + part.strip() for part in sentencex.segment(language, line[len(tag) :]) if part.strip()]
+    return sentences or [line] * bool(line)
+
+
+def join_sentences(left: str, right: str) -> str:
+    """With a space, unless the first ends in a full-width mark, which has its own."""
+    unspaced = not left or not right or (_is_wide(left[-1]) and not left[-1].isalpha())
+    return left + " " * (not unspaced) + right
+
+
+def _is_wide(character: str) -> bool:
+    return unicodedata.east_asian_width(character) in "WF"
+
+
+def text_size(text: str) -> float:
+    """A length that is about the same in translation: a Chinese, Japanese or Korean character counts for more."""
+    return len(text) + (0 if text.isascii() else 1.5 * sum(map(_is_wide, text)))
+
+
+def listed(characters: Sequence[str], most: int = 10) -> str:
+    """Characters for a message. One that cannot be seen by itself is given by its number."""
+    shown = (x if unicodedata.category(x)[0] in "LNPS" else f"U+{ord(x):04X}" for x in characters[:most])
+    return " ".join(shown) + f" and {len(characters) - most} more" * (len(characters) > most)
