@@ -12,7 +12,7 @@ import pytest
 import transformer_jax
 from docs import generate
 from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, write_pairs
-from transformer_jax.cli.flags import Flags
+from transformer_jax.cli.main import define_flags
 from transformer_jax.config import preset
 from transformer_jax.data.demo import demo_pairs
 
@@ -35,10 +35,10 @@ def commands(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_real_flags_and_values_and_links_have_targets(page):
     for name, *arguments in commands(page):
-        flags = Flags()
-        importlib.import_module(f"transformer_jax.cli.{name}").define(flags)
+        flags, arguments = define_flags(importlib.import_module(f"transformer_jax.cli.{name}"), arguments)
         flags.parse(arguments)
-        assert preset(flags.preset if "preset" in flags.values else "base").override(flags.settings())
+        config = preset(flags.preset if "preset" in flags.values else "base").override(flags.settings())
+        assert flags.settings().items() <= config.flat().items()
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
 
@@ -59,11 +59,12 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(TRANSLATOR, "runs/demo")
     shutil.copytree(LANGUAGE_MODEL, "runs/shakespeare")
-    configs = []
-    monkeypatch.setattr(transformer_jax, "train", lambda config, workdir: configs.append(config), raising=False)
+    train, small = transformer_jax.train, {"model.d_model": 8, "model.encoder_layers": 1, "model.decoder_layers": 1}
+    small |= {"train.steps": 2, "train.batch_tokens": 512, "train.optimizer": "adam", "train.bleu_sentences": 0}
+    monkeypatch.setattr(transformer_jax, "train", lambda config, workdir: train(config.override(small), workdir), False)
     for code in blocks(ROOT / "docs" / "python.md", "python"):
         exec(code, {})
-    assert configs[0].model.positions == "rotary" and (tmp_path / "page.html").exists()
+    assert transformer_jax.load("runs/rotary").config.model.positions == "rotary" and (tmp_path / "page.html").exists()
 
 
 def test_the_configuration_page_is_current():

@@ -1,0 +1,65 @@
+import json
+import re
+
+import pytest
+
+from tests.helpers import EXAMPLES, FAULTY, IDEAS
+from transformer_jax.checks.running import check
+from transformer_jax.config import registry
+
+pytestmark = pytest.mark.usefixtures("plugged")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "broken", "where"),
+    [
+        ("attention", "clairvoyant", "causality", "token 0 changes .* sees the future"),
+        ("attention", "porous", "packing", "token 0 changes .* packed before it"),
+        ("attention", "drifting", "cache", "drifts .* at step 2 after the prompt"),
+        ("mlp", "thin", "shapes", r"faulty.py, line \d+\) returns \(1, 1, 1\)"),
+        ("mlp", "lumped", "finite gradients", r"sows losses/one_number in the shape \(\)"),
+        ("activation", "misspelt", "shapes", r'faulty.py", line \d+\n +return jnp.maximun'),
+        ("schedule", "negative", "rates", "at step 29"),
+        pytest.param("mlp", "steep", "finite gradients", "is not finite", marks=pytest.mark.slow),
+        pytest.param("mlp", "gregarious", "same on two devices", "No row may depend", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_is_caught_by_the_property_that_it_breaks(kind, name, broken, where):
+    (outcome,) = check(registry.find(kind, name), {}, only=broken)
+    assert not outcome.passed and re.search(where, outcome.detail), outcome.detail
+
+
+def test_the_command_exits_with_2_and_names_the_property_and_the_line(cli):
+    output = cli("check", f"--plugin={FAULTY}", "--only=optimizer.uphill,schedule.cosine", "--json", status=2)
+    assert re.search(r"optimizer 'uphill' \(.*faulty.py, line \d+\) fails 'descent'", output.err)
+    assert [one["passed"] for one in json.loads(output.out)["components"]] == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "component",
+    [
+        "mlp.experts",
+        "attention.linear",
+        "optimizer.lion",
+        "attention.dot_product",
+        "optimizer.muon",
+        "positions.stretched",
+        "block.abreast",
+        "norm.tanh",
+        "objective.plain",
+        "schedule.halving",
+    ],
+)
+def test_a_sound_component_has_every_property(cli, component):
+    assert "FAILED" not in cli("check", f"--plugin={IDEAS}", f"--only={component}").out
+
+
+def test_the_examples_are_short_and_import_only_the_public_api():
+    for path in EXAMPLES.glob("*.py"):
+        text = path.read_text("utf-8")
+        assert len(text.splitlines()) < 60 and not re.search(r"\._[a-z]", text)
+        assert set(re.findall(r"(?:from|import) (transformer_jax\S*)", text)) <= {
+            "transformer_jax",
+            "transformer_jax.config",
+        }

@@ -1,0 +1,178 @@
+"""Runs with plugins: what they store, and when they load and resume."""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import transformer_jax
+from tests.helpers import EXAMPLES, as_flags, assert_same_run, finish, metrics, snapshot, start
+from transformer_jax.config import registry
+from transformer_jax.config.plugins import load_plugins
+from transformer_jax.errors import Stopped
+from transformer_jax.storage.provenance import commit_of
+from transformer_jax.training import loop, notices
+
+PLUGIN = """
+import pathlib
+import flax.linen as nn
+import optax
+from transformer_jax import components
+
+pathlib.Path(__file__).with_suffix(".ran").touch()
+
+@components.register("mlp", "mine")
+class Mine(nn.Module):
+    width: int = 4
+
+    @nn.compact
+    def __call__(self, x, context):
+        inner = nn.Dense(self.width)(x)
+        self.sow("losses", "size", (inner**2).mean(-1))
+        self.sow("metrics", "active", (inner > 0).mean(-1))
+        return nn.Dense(x.shape[-1])(inner)
+
+@components.register("optimizer", "stateless")
+def stateless(learning_rate):
+    return optax.sign_sgd(learning_rate)
+"""
+
+
+def language(tiny, **changes):
+    text = {f"data.{split}_{side}": "" for split in ("train", "dev") for side in ("source", "target")}
+    text |= {"data.train_text": tiny.data.train_target, "data.dev_text": tiny.data.dev_target, "data.vocab_size": 320}
+    return tiny.override(text | {"model.encoder_layers": 0} | {n.replace("__", "."): x for n, x in changes.items()})
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    home = tmp_path_factory.mktemp("an idea")
+    (home / "idea.py").write_text(PLUGIN)
+    load_plugins([str(home / "idea.py")])
+    config = language(tiny, model__mlp="mine", mine__width=5, train__optimizer="stateless", train__steps=10)
+    transformer_jax.train(config, home / "run")
+    return home, ["train", *as_flags(config)]
+
+
+@pytest.fixture
+def unplugged(monkeypatch):
+    """As in a new process."""
+    for name in ("_PLUGGED", "_CODE"):
+        kept = {key: x for key, x in getattr(registry, name).items() if key[1] not in ("mine", "stateless")}
+        monkeypatch.setattr(registry, name, kept)
+
+
+def test_a_stock_optimizer_descends_and_what_is_sown_is_logged(trained):
+    run = trained[0] / "run"
+    assert metrics(run)[-1][1] < metrics(run)[0][1] - 0.3
+    assert metrics(run, "losses/size")[-1][1] < metrics(run, "losses/size")[0][1]
+    assert len(metrics(run, "metrics/active")) == 10 and 0 < metrics(run, "metrics/active")[0][1] < 1
+    events = b"".join(path.read_bytes() for path in run.glob("tensorboard/events.*"))
+    assert b"losses/size" in events and b"metrics/active" in events
+
+
+def test_a_run_keeps_its_plugin_its_settings_and_the_code_that_trained_it(trained):
+    stored = json.loads((trained[0] / "run" / "config.json").read_text())
+    (plugin,), (code,) = stored["plugins"], stored["code"]
+    assert (trained[0] / "run" / plugin["copy"]).read_text() == PLUGIN and stored["components"]["mine.width"] == 5
+    assert plugin["sha256"] == hashlib.sha256(PLUGIN.encode()).hexdigest()
+    assert code["after_step"] == 0 and code["versions"]["jax"] and code["plugins"] == {plugin["copy"]: plugin["sha256"]}
+
+
+def test_a_commit_is_marked_when_its_file_has_changed(tmp_path):
+    (path := tmp_path / "idea.py").write_text("")
+    assert commit_of(path) is None
+    git = f"git -C {shlex.quote(str(tmp_path))} -c user.name=a -c user.email=a@example.com"
+    assert os.system(f"{git} init -q && {git} add . && {git} commit -qm a") == 0
+    clean = commit_of(path)
+    path.write_text("# new")
+    assert len(clean) == 12 and commit_of(path) == f"{clean}-dirty"
+
+
+def test_loading_never_imports_the_copy_and_the_message_has_the_flag(trained, unplugged, cli, tmp_path):
+    (home, train), run = trained, shutil.copytree(trained[0] / "run", tmp_path / "run")
+    for command in (["generate", f"--model={run}", "--prompt=a"], [*train, f"--workdir={run}"]):
+        assert shlex.quote(f"--plugin={home / 'idea.py'}") in cli(*command, status=2).err
+    (run / "config.json").write_text((run / "config.json").read_text().replace(str(home), "/gone"))
+    (flag,) = [
+        w for w in cli("export", f"--model={run}", f"--output={tmp_path}/out", status=2).err.split() if "--pl" in w
+    ]
+    assert not list(run.rglob("*.ran"))
+    cli("export", f"--model={run}", f"--output={tmp_path}/out", flag)
+    (plugin,) = json.loads((tmp_path / "out" / "config.json").read_text())["plugins"]
+    assert plugin["components"] == [["mlp", "mine"]] and (tmp_path / "out" / plugin["copy"]).read_text() == PLUGIN
+
+
+def test_changed_code_resumes_only_on_request_and_both_versions_are_kept(trained, unplugged, cli, tmp_path):
+    run = shutil.copytree(trained[0] / "run", tmp_path / "run")
+    (tmp_path / "idea.py").write_text(PLUGIN + "# changed\n")
+    command, before = (
+        [*trained[1], f"--workdir={run}", f"--plugin={tmp_path}/idea.py", "--train.steps=12"],
+        snapshot(run),
+    )
+    assert "--train.allow_changed_plugins" in cli(*command, status=2).err and snapshot(run) == before
+    assert "has changed" in cli("export", f"--model={run}", f"--output={tmp_path}/out").err
+    cli(*command, "--train.allow_changed_plugins")
+    stored = json.loads((run / "config.json").read_text())
+    assert [code["after_step"] for code in stored["code"]] == [0, 10] and len(list(run.glob("plugins/*/idea.py"))) == 2
+    assert not stored["train"]["allow_changed_plugins"] and "is finished" in cli(*command).err
+
+
+def test_a_setting_that_a_plugin_never_reads_is_named(plugged, tiny, caplog):
+    changes = {"model.attention": "averaging", "model.positions": "rotary", "train.optimizer": "sign"}
+    notices.of_settings_without_effect(tiny.override(changes | {"train.weight_decay": 0.1}).sized(), ())
+    assert "train.weight_decay=0.1 has no effect" in caplog.text and "never uses context.rotate" in caplog.text
+    assert len(caplog.records) == 2
+
+
+def interrupt_at(monkeypatch, when):
+    after = loop.Loop._after
+
+    def signalling(self, step, *rest):
+        if step == when:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return after(self, step, *rest)
+
+    monkeypatch.setattr(loop.Loop, "_after", signalling)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model__mlp": "experts", "train__optimizer": "muon"},
+        {"model__attention": "linear", "train__optimizer": "noisy"},
+        {"train__optimizer": "lion", "train__weight_decay": 0.1},
+    ],
+    ids=["experts", "linear", "lion"],
+)
+def test_an_example_trains_alike_under_pmap_and_fsdp_resumes_bit_for_bit_and_decodes(
+    plugged, tiny, tmp_path, monkeypatch, changes
+):
+    config = language(tiny, train__steps=10, train__learning_rate=0.003, **changes)
+    transformer_jax.train(config, tmp_path / "pmap")
+    transformer_jax.train(config.override({"parallel.strategy": "mesh", "parallel.fsdp": 2}), tmp_path / "fsdp")
+    np.testing.assert_allclose(metrics(tmp_path / "fsdp"), metrics(tmp_path / "pmap"), rtol=1e-4)
+    interrupt_at(monkeypatch, 3)
+    with pytest.raises(Stopped):
+        transformer_jax.train(config, tmp_path / "stopped")
+    transformer_jax.train(config, tmp_path / "stopped")
+    assert_same_run(tmp_path / "stopped", tmp_path / "pmap", 10)
+    first, second = (transformer_jax.load(tmp_path / name) for name in ("pmap", "fsdp"))
+    assert first.generate("die", max_new_tokens=9) == second.generate("die", max_new_tokens=9) != ""
+    assert not first._runtime.reads_again
+
+
+@pytest.mark.slow
+def test_the_examples_appear_in_a_table(tiny, tmp_path):
+    plugins = [f"--plugin={path}" for path in EXAMPLES.glob("*.py")]
+    vary = ["model.mlp=experts", "model.attention=linear", "train.optimizer=lion"]
+    flags = [*as_flags(language(tiny, train__steps=5)), *(f"--vary={one}" for one in vary), "--seeds=1", "--json"]
+    report = json.loads(finish(start("ablate", *plugins, *flags, f"--workdir={tmp_path}"), timeout=600)[0])
+    scores = {row["name"]: row["metrics"]["bits_per_byte"]["mean"] for row in report["variants"]}
+    assert list(scores) == ["baseline", *vary] and len(set(scores.values())) == 4
