@@ -1,7 +1,10 @@
+import dataclasses
+
 import pytest
 
 from transformer_jax.config import Config, ModelConfig, UserError, preset
 from transformer_jax.config.presets import PRESETS
+from transformer_jax.config.resolving import resolve
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -37,3 +40,9 @@ def test_a_group_made_directly_is_checked_too():
 
 def test_files_replace_the_presets_corpus():
     assert preset("multi30k").override({"data.train_source": "a"}).data.corpus == "files"
+
+
+def test_a_config_survives_asdict_and_overriding_by_another():
+    config = preset("demo").override({"muon.decay": "independent"})
+    assert Config.from_dict(dataclasses.asdict(config)) == config
+    assert resolve(Config().override(preset("demo").flat() | {"train.optimizer": "adam"})).config.train.settings == ()

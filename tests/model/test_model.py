@@ -126,3 +126,8 @@ def test_gpt2_initialisation_shrinks_each_stacks_output_projections_by_its_own_d
         layers = parameters[stack]["layers"]
         for projection in layers["self_attention"]["output"], layers["feed_forward"]["down"]:
             assert np.std(projection["kernel"]) == pytest.approx(deviation, rel=0.03)
+
+
+def test_flax_init_gives_plain_arrays_and_nothing_else():
+    variables = jax.eval_shape(Transformer(small_model()).init, jax.random.key(0), TARGET, SOURCE)
+    assert list(variables) == ["params"] and variables["params"]["tokens"].shape == (23, 16)

@@ -35,6 +35,7 @@ def test_a_pattern_that_cannot_be_met_is_refused(changes, message):
         parameter_shapes(Config().override(changes).sized().model)
 
 
+@pytest.mark.slow
 def test_scanning_a_period_and_its_remainder_changes_neither_values_nor_gradients_nor_dropout():
     config = small_model(encoder_layers=0, decoder_layers=5, window="2/0", d_ff="8/24", positions="relative/rotary")
     target, rng = Sequences.from_lists([[2, 7, 8, 3, 9]]), row_keys(0, 1, np.arange(1))
@@ -47,6 +48,15 @@ def test_scanning_a_period_and_its_remainder_changes_neither_values_nor_gradient
 
     scanned = run(dataclasses.replace(config, scan_layers=True, remat=True))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), run(config), scanned)
+
+
+def test_a_scanned_period_gives_the_logits_of_unrolled_layers():
+    def logits(scan_layers):
+        config = small_model(encoder_layers=0, decoder_layers=5, window="2/0", d_ff="8/24", scan_layers=scan_layers)
+        variables = to_variables(random_parameters(config), config)
+        return jax.jit(Transformer(config).apply)(variables, Sequences.from_lists([[2, 7, 8, 3, 9]]))
+
+    np.testing.assert_allclose(logits(True), logits(False), atol=1e-5)
 
 
 def test_a_pattern_leaves_the_layout_and_the_initial_weights_of_other_layers_alone():

@@ -19,6 +19,7 @@ from transformer_jax.errors import UserError
 
 _PACKAGE = pathlib.Path(__file__).resolve().parents[1]
 _USERS_FILES: set[str] = set()  # As tracebacks name them.
+_IMPORTED: dict[pathlib.Path, bytes] = {}  # The content of each file when it last registered a component.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +49,11 @@ class Plugin:
         return hashlib.sha256("".join([first, *sorted(others)]).encode()).hexdigest() if others else first
 
 
-def _neighbours(names: dict[str, Any], root: pathlib.Path, found: dict[pathlib.Path, None]) -> None:
-    """Adds the files under `root` that a module with these global names has imported, and theirs in turn."""
+def _neighbours(names: dict[str, Any], root: pathlib.Path, prefix: str, found: dict[pathlib.Path, None]) -> None:
+    """Adds the files under `root` that a module with these global names has imported, and theirs in turn.
+
+    Only modules whose names begin with `prefix` count.
+    """
     for value in list(names.values()):
         is_code = isinstance(value, type | types.FunctionType)
         module = sys.modules.get(value.__module__) if is_code else value
@@ -57,9 +61,10 @@ def _neighbours(names: dict[str, Any], root: pathlib.Path, found: dict[pathlib.P
             path = pathlib.Path(str(module.__file__)).resolve()
             # A neighbour is what its name would find from `root`. A virtual environment under it is not.
             own = root.joinpath(*module.__name__.split("."))
-            if path in (own.with_suffix(".py"), own / "__init__.py") and path not in found and not is_ours(path):
+            is_neighbour = path in (own.with_suffix(".py"), own / "__init__.py") and not is_ours(path)
+            if is_neighbour and f"{module.__name__}.".startswith(prefix) and path not in found:
                 found[path] = None
-                _neighbours(vars(module), root, found)
+                _neighbours(vars(module), root, prefix, found)
 
 
 def is_ours(path: str | pathlib.Path) -> bool:
@@ -76,11 +81,11 @@ def plugin_at(frame: types.FrameType) -> Plugin:
         return Plugin("", (("cell.py", source or f"# Python kept no source of this code: {compiled}\n".encode()),))
     path, package = pathlib.Path(filename).resolve(), names.get("__package__") or ""
     root, found = path.parents[len(package.split(".")) if package else 0], {path: None}
-    if package:
-        _neighbours({"package": sys.modules.get(package)}, root, found)
-    if package or root.name not in ("site-packages", "dist-packages"):
-        _neighbours(names, root, found)
+    # Beside an installed plugin lie all the libraries, which are not its own.
+    is_installed = root.name in ("site-packages", "dist-packages")
+    _neighbours(names, root, f"{names['__name__'].partition('.')[0]}." if is_installed else "", found)
     files = tuple((file.relative_to(root).as_posix(), file.read_bytes()) for file in found)
+    _IMPORTED[path] = files[0][1]
     return Plugin(names["__name__"] if package else os.fspath(path), files)
 
 
@@ -108,9 +113,7 @@ def blamed() -> Iterator[None]:
 
 
 def _import_file(path: pathlib.Path) -> None:
-    modules = (module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType))
-    imported = (str(vars(module).get("__file__")) for module in modules)
-    if any(os.path.basename(file) == path.name and os.path.realpath(file) == str(path) for file in imported):
+    if _IMPORTED.get(path) == path.read_bytes():
         return
     name = f"plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
     module = sys.modules[name] = types.ModuleType(name)
@@ -122,13 +125,14 @@ def _import_file(path: pathlib.Path) -> None:
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
     except BaseException:
         del sys.modules[name]
+        _IMPORTED.pop(path, None)
         raise
     finally:
         sys.path.remove(str(path.parent))
 
 
 def load_plugins(specs: Iterable[str]) -> None:
-    """Imports each file or module, once."""
+    """Imports each file or module. A file is imported again only if it has changed."""
     for spec in specs:
         path, is_module = pathlib.Path(spec).expanduser(), all(map(str.isidentifier, spec.split(".")))
         if not is_module or spec.endswith(".py"):

@@ -89,6 +89,8 @@ def _adopted(asked: Config, start: Start) -> dict[str, Any]:
 def _refuse_strays(config: Config) -> None:
     for flag in config.explicit.intersection(config.stray_settings()):
         owner = next(one for one in registry.every() if flag in one.settings)
+        if not owner.plugin and config.flat().get(flag) in (None, owner.settings[flag].default):
+            continue  # It comes along when one config's `flat()` overrides another.
         group = "model" if owner.kind in registry.MODEL_KINDS else "train"
         raise UserError(
             f"{flag} is a setting of the {owner.kind} {owner.name}, which is not in use.",

@@ -120,6 +120,8 @@ class Config:
 
 def _dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     fields = {f"{group}.{name}": value for group in GROUPS for name, value in groups.get(group, {}).items()}
+    for group in ("model", "train"):  # As `dataclasses.asdict` gives them.
+        fields |= dict(fields.pop(f"{group}.settings", ()))
     return fields | dict(groups.get("components", {}))
 
 

@@ -21,13 +21,14 @@ def chosen(kind: str, config: ModelConfig) -> registry.Component:
 def build(kind: str, config: ModelConfig, **flax_options: Any) -> Any:
     """The attention, mlp, activation, norm, positions or block that a layer's config chooses, ready to be called.
 
-    A module's fields without a default are filled in by name: `config`, or any one field of it.
+    Its fields without a default are filled in by name: `config`, or any one field of it.
     """
     component, settings = chosen(kind, config), dict(config.settings)
-    if not isinstance(component.code, type):
-        return functools.partial(component.code, **component.own(settings))
     offered = {"config": config} | {name: getattr(config, name) for name in component.inputs if hasattr(config, name)}
-    return component.call(settings, offered, **flax_options)
+    if isinstance(component.code, type):
+        return component.call(settings, offered, **flax_options)
+    named = {name: offered[name] for name in component.inputs[1:] if name in offered}
+    return functools.partial(component.code, **named, **component.own(settings))
 
 
 def is_gated(config: ModelConfig) -> bool:

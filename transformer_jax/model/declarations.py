@@ -1,5 +1,6 @@
 """What a parameter is: its role and its logical axes, stated where it is made. Optimizers and meshes go by these."""
 
+import contextvars
 import dataclasses
 import math
 import typing
@@ -18,6 +19,9 @@ Axes = tuple[str | None, ...]
 
 ROLES: tuple[Role, ...] = typing.get_args(Role)
 AXES = ("embed", "heads", "mlp", "vocab", "experts")
+
+# True while a model is traced to learn what it is made of. At other times `init` returns plain arrays and no more.
+SURVEYING = contextvars.ContextVar("surveying", default=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +76,12 @@ def declare(
     require(role in ROLES, f"A parameter cannot have the role {role!r}.", suggest(str(role), ROLES))
     for axis in axes or ():
         require(axis is None or axis in AXES, f"There is no logical axis {axis!r}.", suggest(str(axis), AXES))
-    return lambda *given, **named: _Declared(initializer(*given, **named), role, None if axes is None else tuple(axes))
+
+    def initialize(*given: Any, **named: Any) -> Any:
+        value = initializer(*given, **named)
+        return _Declared(value, role, None if axes is None else tuple(axes)) if SURVEYING.get() else value
+
+    return initialize
 
 
 def is_box(node: Any) -> bool:

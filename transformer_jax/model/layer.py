@@ -11,6 +11,7 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.config.fields import require
 from transformer_jax.model.building import build, chosen, shaped_like
 from transformer_jax.model.context import Context, LayerInputs, StackInputs
+from transformer_jax.model.declarations import SURVEYING
 from transformer_jax.model.inputs import LayerCache, Stream
 from transformer_jax.model.positions import acts_by
 from transformer_jax.ops.dropout import fold
@@ -56,7 +57,7 @@ class Layer(nn.Module):
         self.sow("intermediates", "output", x)
 
         record = context._record
-        if self.is_initializing():
+        if SURVEYING.get():
             require(
                 not context.has_source or "cross_attention" in self.variables.get("params", {}),
                 f"The {chosen('block', config)} never looks at the encoder's output.",

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from transformer_jax.config import ModelConfig, registry
-from transformer_jax.model.declarations import Declaration, declaration_of, is_box
+from transformer_jax.model.declarations import SURVEYING, Declaration, declaration_of, is_box
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.model.layer import Habits
 from transformer_jax.model.stack import scan_shape
@@ -55,7 +55,11 @@ def _init(config: ModelConfig, seed: Any) -> Any:
 @functools.cache
 def _traced(config: ModelConfig) -> tuple[Parameters, dict[str, Any]]:
     """The declarations and the habits of a scanned model."""
-    variables = jax.eval_shape(lambda: _init(config, 0))
+    before = SURVEYING.set(True)
+    try:
+        variables = jax.eval_shape(lambda: _init(config, 0))
+    finally:
+        SURVEYING.reset(before)
 
     def one(path: Any, made: Any) -> Declaration:
         return declaration_of(_name(path), made, _name(path[1:2]) == "layers", config.d_model)

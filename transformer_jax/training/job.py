@@ -111,6 +111,7 @@ class _Job:
         on_leader(saver.clear_leftovers)
         tokens, dev_pairs = on_leader(lambda: workdir.prepare_data(run, corpus[0], self.folder))
         splits, length = open_cache(to_path(tokens)), run.config.data.max_length
+        self._stop = self.stack.enter_context(stop_requests())
         log_summary(splits, length)
         rows = {name: rows_of(split, length, start_id(run.config, run.tokenizer)) for name, split in splits.items()}
         return _Data(rows["train"], rows.get("dev"), dev_pairs)
@@ -125,13 +126,13 @@ class _Job:
         state: TrainState,
         record: Record,
     ) -> None:
-        config, stop = run.config, self.stack.enter_context(stop_requests())
+        config = run.config
         logger.info(
             f"{count_parameters(config.model):,} parameters, on {len(self.devices)} {strategy.platform} devices."
         )
         notices.of_settings_without_effect(config, run.overrides or {})
         validation = Validation(config, steps, strategy, run.tokenizer, data.dev, data.dev_pairs) if data.dev else None
-        loop = Loop(config, self.folder, steps, strategy, data.train, validation, saver, stop)
+        loop = Loop(config, self.folder, steps, strategy, data.train, validation, saver, self._stop)
         loop.run(strategy.from_global(state), record)
 
 
