@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import LANGUAGE_MODEL, ROOT, as_flags, write_lines, write_pairs
+from transformer_jax.data.demo import demo_pairs
 
 # Millions of parameters in Table 3 of Vaswani et al. 2017.
 PUBLISHED = {
@@ -14,34 +15,40 @@ PUBLISHED = {
 
 
 @pytest.fixture
-def dry_run(cli):
-    return lambda *flags: json.loads(cli("ablate", "--dry_run", "--json", *flags).out)
+def dry_run(cli, tiny):
+    def run(*flags, status=0, base=None):
+        output = cli(
+            "ablate", "--dry_run", "--json", *(as_flags(tiny) if base is None else base), *flags, status=status
+        )
+        return output.err if status else json.loads(output.out)
+
+    return run
 
 
+@pytest.fixture
+def text_model(tmp_path):
+    text = write_lines(tmp_path / "text", [source for source, _ in demo_pairs("train")[:40]])
+    sizes = ["--model.decoder_layers=1", "--model.d_model=32", "--model.d_ff=64", "--model.num_heads=2"]
+    return ["--preset=shakespeare", f"--data.train_text={text}", f"--data.dev_text={text}", *sizes]
+
+
+@pytest.mark.slow
 def test_table_3_has_the_published_sizes(dry_run):
-    sizes = {
-        row["name"]: row["parameters"] / 1e6
-        for row in dry_run(f"--study={ROOT}/experiments/table3_wmt14.toml")["variants"]
-    }
-    assert sizes == pytest.approx(PUBLISHED, rel=0.07)
+    rows = dry_run(base=[f"--study={ROOT}/experiments/table3_wmt14.toml"])["variants"]
+    assert {row["name"]: row["parameters"] / 1e6 for row in rows} == pytest.approx(PUBLISHED, rel=0.07)
 
 
 def test_one_factor_at_a_time_or_a_grid_and_no_variant_twice(dry_run, tmp_path):
-    flags = [
-        "--preset=demo",
-        "--vary=model.norm=layer,rms",
-        "--vary=model.d_k=16,8",
-        "--seeds=2",
-        f"--workdir={tmp_path}/a",
-    ]
-    single, grid = dry_run(*flags), dry_run(*flags, "--grid")
-    assert [row["changes"] for row in single["variants"]] == [{}, {"model.norm": "rms"}, {"model.d_k": 8}]
-    assert single["same_as"] == {"model.norm=layer": "baseline", "model.d_k=16": "baseline"}
-    assert (single["runs"], grid["runs"]) == (6, 8) and not list(tmp_path.iterdir())
+    flags = ["--vary=train.beta1=0.9,0.8", "--vary=model.d_k=8,4", "--seeds=2", f"--workdir={tmp_path}/a"]
+    single, grid = dry_run(*flags), dry_run(*flags, "--grid", "--tune=train.learning_rate=0.1,0.2,0.3")
+    assert [row["changes"] for row in single["variants"]] == [{}, {"train.beta1": 0.8}, {"model.d_k": 4}]
+    assert single["same_as"] == {"train.beta1=0.9": "baseline", "model.d_k=8": "baseline"}
+    assert (single["runs"], grid["runs"]) == (6, 20) and not list(tmp_path.iterdir())
+    assert single["flops"] == 2 * sum(row["flops"] for row in single["variants"]) and single["seconds"] > 0
 
 
 @pytest.mark.parametrize(
-    ("flag", "message"),
+    ("flags", "message"),
     [
         ("--vary=model.num_heads=2,7", "'model.num_heads=7' is invalid"),
         ("--vary=model.positons=none", "Did you mean model.positions"),
@@ -51,10 +58,115 @@ def test_one_factor_at_a_time_or_a_grid_and_no_variant_twice(dry_run, tmp_path):
         ("--shard=2/2", "Count from 0"),
         ("--primary=blue", "Did you mean bleu"),
         ("--study=none.toml", "no study file"),
+        ("--tune=decode.beam_size", "no effect"),
+        ("--tune=data.vocab_size", "cannot be compared"),
+        ("--tune=train.steps --match=flops", "--match or --sizes sets it"),
+        ("--match=flop", "Did you mean flops"),
+        ("--sizes=2", "two or more"),
+        ("--margin=0", "above 0"),
+        ("--jobs=0", "1 or more"),
+        ("--slurm=partition=a", "--launcher=slurm"),
+        (
+            "--grid "
+            + " ".join(f"--vary=model.{x}={','.join(map(str, range(1, 30)))}" for x in ("d_ff", "d_k", "d_v")),
+            "The grid is too large",
+        ),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_is_refused_before_anything_trains(cli, tmp_path, flags, message):
+    command = ["ablate", "--preset=demo", "--vary=model.norm=rms", *flags.split(), f"--workdir={tmp_path}"]
+    assert message in cli(*command, status=2).err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--vary=train.weight_decay=0.1", "the optimizer adam does not read it"),
+        ("--vary=model.position_base=50 --model.positions=learned", "learned does not read it"),
+        ("--vary=train.log_every=7", "changes no score"),
+        ("--vary=train.learning_rate=0.5 --tune=train.learning_rate", "it is tuned"),
+        ("--vary=model.init=compensated", "computes the same"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_trains(cli, tmp_path, flag, message):
-    assert (
-        message in cli("ablate", "--preset=demo", "--vary=model.norm=rms", flag, f"--workdir={tmp_path}", status=2).err
+def test_a_variant_that_changes_nothing_real_is_a_twin(dry_run, flags, reason):
+    assert reason in dry_run(*flags.split(), status=2)
+    assert reason in dry_run(*flags.split(), "--vary=train.beta1=0.5")["notes"][0]
+
+
+def test_parameters_are_counted_with_the_real_tokenizer(dry_run, text_model):
+    few, many = (dry_run("--vary=train.beta1=0.5", f"--data.vocab_size={n}", base=text_model) for n in (512, 4000))
+    assert few["variants"][0]["parameters"] == many["variants"][0]["parameters"] < 512 * 32 + 8 * 32 * 32
+
+
+def test_every_file_is_checked_and_references_must_be_equal(dry_run, tmp_path):
+    source, target = write_pairs(tmp_path, "test", demo_pairs("test")[:9])
+    write_lines(target, ["one"])
+    flags = [f"--data.test_source={source}", f"--data.test_target={target}"]
+    assert "test.de" in dry_run("--vary=train.beta1=0.5", *flags, status=2)
+    assert "'data.train_source=none'" in dry_run("--vary=data.train_source=none", status=2)
+    table = write_lines(
+        tmp_path / "pairs.tsv", ["en\tde\tloud"] + [f"{a}\t{b}\t{b.upper()}" for a, b in demo_pairs("dev")[:30]]
     )
-    assert not list(tmp_path.iterdir())
+    flags = ["--preset=demo", f"--data.train_source={table}", f"--data.dev_source={table}", "--data.source_column=en"]
+    assert "other references" in dry_run(
+        "--vary=data.target_column=loud", base=[*flags, "--data.target_column=de"], status=2
+    )
+
+
+def test_perplexity_cannot_decide_between_tokenizers(dry_run, text_model):
+    assert "per token" in dry_run("--vary=data.tokenizer=bpe", "--primary=perplexity", base=text_model, status=2)
+
+
+def test_a_variant_with_its_own_training_files_keeps_the_dev_and_test_sets(dry_run, tiny, tmp_path):
+    files = {name: getattr(tiny.data, name) for name in ("train_source", "train_target")}
+    study = write_lines(tmp_path / "study.toml", [f"variants.few.data.{name} = '{x}'" for name, x in files.items()])
+    _, few = dry_run(f"--study={study}", base=["--preset=demo", "--model.decoder_layers=1"])["variants"]
+    assert few["epochs"] > 100
+
+
+def test_in_a_fine_tune_the_presets_own_value_is_a_change(dry_run, text_model, cli, tmp_path):
+    cli("export", f"--model={LANGUAGE_MODEL}", f"--output={tmp_path / 'hf'}", "--format=huggingface")
+    plan = dry_run(f"--train.init_from={tmp_path / 'hf'}", "--vary=train.optimizer=muon,adamw", base=text_model[:3])
+    assert [row["changes"] for row in plan["variants"]] == [{}, {"train.optimizer": "muon"}]
+    assert plan["same_as"] == {"train.optimizer=adamw": "baseline"}
+
+
+def test_budgets_are_matched_or_refused(dry_run, text_model):
+    flags = ["--vary=model.activation=swiglu"]
+    assert "5% in parameters" in dry_run(*flags, base=text_model)["notes"][0]
+    baseline, gated = dry_run(*flags, "--match=parameters", base=text_model)["variants"]
+    assert (
+        gated["parameters"] == pytest.approx(baseline["parameters"], rel=0.01) and gated["matched"]["model.d_ff"] < 64
+    )
+    baseline, gated = dry_run(*flags, "--match=flops", base=text_model)["variants"]
+    assert gated["flops"] == pytest.approx(baseline["flops"], rel=0.01)
+    assert gated["matched"]["train.warmup_steps"] == round(50 * gated["steps"] / 700) < 50
+    for flag in ("model.d_ff=8", "model.feed_forward=false", "model.d_model=128"):
+        assert "cannot be matched" in dry_run(f"--vary={flag}", "--match=parameters", base=text_model, status=2)
+
+
+def test_sizes_scale_the_parameters_and_the_tokens_alike(dry_run, text_model):
+    plan = dry_run("--vary=train.beta1=0.5", "--sizes=1,0.5,2", base=text_model)
+    small, middle, large = (one["variants"][0] for one in plan["sizes"])
+    assert [row["parameters"] / middle["parameters"] for row in (small, large)] == pytest.approx([0.5, 2], rel=0.02)
+    assert [row["steps"] for row in (small, middle, large)] == [350, 700, 1400] and plan["variants"][0] == large
+    assert "repeat their training data" in plan["notes"][0]
+
+
+def test_a_study_file_has_patterns_and_its_own_plugins_and_may_come_from_windows(dry_run, tmp_path):
+    (tmp_path / "ideas").mkdir()
+    (tmp_path / "ideas" / "bent.py").write_text(
+        "from transformer_jax import components\n"
+        "@components.register('activation', 'bent_in_a_study')\n"
+        "def bent(x, slope: float = 0.1, unused: int = 0):\n"
+        "    return x * (x > 0) + slope * x\n"
+    )
+    text = (
+        "plugins = ['ideas\\bent.py']\n[baseline]\nmodel.activation = 'bent_in_a_study'\n"
+        "[vary]\nbent_in_a_study = { slope = [0.2], unused = [1] }\nmodel.window = ['4/0', [4, 0]]\n"
+    )
+    (study := tmp_path / "study.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    plan = dry_run(f"--study={study}", "--model.decoder_layers=2")
+    assert [row["changes"] for row in plan["variants"][1:]] == [{"bent_in_a_study.slope": 0.2}, {"model.window": "4/0"}]
+    assert plan["same_as"] == {"bent_in_a_study.unused=1": "baseline"}

@@ -45,3 +45,17 @@ def test_the_latex_compiles(study):
         ["pdflatex", "-halt-on-error", "paper"], cwd=study, capture_output=True, stdin=subprocess.DEVNULL
     )
     assert done.returncode == 0, done.stdout.decode(errors="replace")
+
+
+@pytest.mark.browser
+def test_a_phone_shows_the_primary_metric_without_scrolling(study):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.goto((study / "report.html").as_uri())
+        for text in ("BLEU ↑", "15.65 ± 1.42", "−36.27"):
+            box = page.locator("table").first.get_by_text(text).bounding_box()
+            assert box["x"] + box["width"] <= 390
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -1,43 +1,157 @@
-import json
-import signal
+"""Studies with real workers."""
 
-from tests.helpers import as_flags, finish, metrics, start, wait_until
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import transformer_jax
+from tests.helpers import ROOT, as_flags, finish, metrics, snapshot, start, wait_until, write_lines, write_pairs
+from transformer_jax.data.demo import demo_pairs
+
+CELL = """
+import jax.numpy as jnp
+from transformer_jax import components
+from transformer_jax.components.scoring import metric
+
+@components.register("schedule", "from_a_cell")
+def halved(step):
+    return 0.5 * jnp.ones_like(step, float)
+
+@components.register("metric", "easy_blocks")
+@metric(higher_is_better=True)
+def easy(nats, tokens, below: float = 3.0):
+    return nats < below * tokens
+"""
+DYING = """
+import os
+from transformer_jax import components
+
+@components.register("schedule", "dying")
+def dying(step, how: str = "raise"):
+    return os.abort() if how == "abort" else 1 / 0
+"""
 
 
 def scores(workdir):
-    return {
-        row["name"]: [run.get("scores") for run in row["runs"]]
-        for row in json.loads((workdir / "report.json").read_text())["variants"]
-    }
+    rows = json.loads((workdir / "report.json").read_text())["variants"]
+    return {row["name"]: [run.get("scores") for run in row["runs"]] for row in rows}
 
 
-def test_a_killed_study_ends_like_one_done_in_shards_and_failures_stay_in_the_table(tiny, tmp_path, cli):
-    """With a language model, which compiles the least. The stored study is of a translation model."""
-    text = {f"data.{split}_{side}": "" for split in ("train", "dev") for side in ("source", "target")}
-    text |= {
-        "data.train_text": tiny.data.train_target,
-        "data.dev_text": tiny.data.dev_target,
-        "model.encoder_layers": 0,
-    }
-    command = [
-        "ablate",
-        *as_flags(tiny.override(text | {"data.vocab_size": 320})),
-        "--seeds=1",
-        "--vary=train.steps=25",
-    ]
+def test_a_tuned_study_from_python_has_the_callers_components_and_shows_as_a_table(small, tmp_path):
+    exec(CELL, {"__name__": "__main__"})
+    results = transformer_jax.ablate(
+        small.override({"train.schedule": "from_a_cell"}),
+        tmp_path / "study",
+        variants={"<b>longer</b>": {"train.steps": 25}},
+        tune={"train.learning_rate": [0.01, 1e30]},
+        metrics=["easy_blocks"],
+        seeds=2,
+        jobs=1,
+    )
+    assert "&lt;b&gt;longer" in results._repr_html_() and "<b>longer</b>" in repr(results)
+    for row, variant in zip(results.rows, results.report["variants"], strict=True):
+        assert row["train.learning_rate"] == 0.01 and 0 < row["easy_blocks_mean"] < 1 and row["seconds"] > 0
+        assert [trial["diverged"] for trial in variant["tuned"]["train.learning_rate"]["trials"]] == [False, True]
+    runs = list(csv.DictReader((tmp_path / "study/runs.csv").read_text().splitlines()))
+    assert [run["role"] for run in runs] == ["trial", "trial", "seed", "seed"] * 2 and len(results.runs) == 8
+    assert runs[2]["bits_per_byte"] != runs[3]["bits_per_byte"]
+    assert [(tmp_path / "study" / run["folder"] / "checkpoints").exists() for run in runs[:3]] == [False, False, True]
+
+
+@pytest.mark.slow
+def test_a_killed_study_ends_like_one_done_in_shards_and_a_crash_costs_its_own_run(small, tmp_path, cli):
+    command = ["ablate", *as_flags(small), "--seeds=2", "--vary=train.steps=200"]
     killed, sharded = tmp_path / "killed", tmp_path / "sharded"
-
-    study = start(*command, f"--workdir={killed}")
+    study = start(*command, f"--workdir={killed}", "--jobs=2")
     wait_until(lambda: any(len(metrics(run)) > 6 for run in killed.glob("runs/steps*/seed-0")), study)
     study.kill()
     finish(study, -signal.SIGKILL)
-    assert "With one seed" in cli(*command, f"--workdir={killed}").out
-    assert len(list(killed.glob("cache/*"))) == 2
+    cli(*command, f"--workdir={killed}")
+    assert "0, 2 pending" in cli(*command, f"--workdir={sharded}", "--shard=1/2", "--jobs=1").out
+    cli(*command, f"--workdir={sharded}", "--shard=0/2", "--jobs=1")
+    assert scores(killed) == scores(sharded) and scores(killed)["baseline"] != scores(killed)["train.steps=200"]
 
-    assert "0, 1 pending" in cli(*command, f"--workdir={sharded}", "--shard=1/2").out
-    cli(*command, f"--workdir={sharded}", "--shard=0/2")
-    assert scores(killed) == scores(sharded) and scores(killed)["baseline"] != scores(killed)["train.steps=25"]
+    plugin = write_lines(tmp_path / "dying.py", [DYING])
+    variants = [
+        "[variants]",
+        "a = { train.schedule = 'dying' }",
+        "b = { train.schedule = 'dying', dying.how = 'abort' }",
+    ]
+    file = write_lines(tmp_path / "more.toml", ["plugins = ['dying.py']", *variants, "c.train.learning_rate = 0.02"])
+    before = snapshot(killed / "runs" / "baseline")
+    output = cli(*command, f"--workdir={killed}", f"--study={file}", "--seeds=1", "--jobs=1", "--json").out
+    runs = {row["name"]: row["runs"][0] for row in json.loads(output)["variants"]}
+    assert f'"{plugin}", line 7' in runs["a"]["reason"] and "Exit status -6" in runs["b"]["reason"]
+    assert runs["c"]["status"] == "done" and snapshot(killed / "runs" / "baseline") == before
 
-    table = cli(*command[:-1], f"--workdir={killed}", "--vary=train.learning_rate=1e30").out
-    assert "0, 1 diverged" in table and "train.steps=25" in table
-    assert "another baseline: model.d_ff" in cli(*command, f"--workdir={killed}", "--model.d_ff=8", status=2).err
+
+@pytest.mark.slow
+def test_a_second_command_helps_and_a_signal_stops_both(small, tmp_path):
+    command = ["ablate", *as_flags(small), "--vary=train.learning_rate=0.02", "--jobs=1", "--train.steps=100000"]
+    first, second = (start(*command, f"--workdir={tmp_path}/study", start_new_session=True) for _ in range(2))
+    wait_until(lambda: sum(len(metrics(run)) > 6 for run in tmp_path.glob("study/runs/*/*")) == 2, first, second)
+    first.terminate()
+    os.killpg(second.pid, signal.SIGINT)
+    assert all("goes on from there" in finish(process, 75)[1] for process in (first, second))
+    assert len(list(tmp_path.glob("study/runs/*/*/run.json"))) == 2 and not list(tmp_path.rglob("result.json"))
+
+
+@pytest.mark.slow
+def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(tiny, tmp_path, cli):
+    source, target = write_pairs(tmp_path, "few", demo_pairs("train")[:30])
+    file = write_lines(
+        tmp_path / "s.toml", [f"variants.few.data = {{ train_source = '{source}', train_target = '{target}' }}"]
+    )
+    sizes = [flag for flag in as_flags(tiny) if not flag.startswith(("--data.", "--parallel."))]
+    command = ["ablate", "--preset=demo", *sizes, f"--study={file}", "--seeds=1", "--decode.beam_size=1", "--json"]
+    first = json.loads(cli(*command, f"--workdir={tmp_path}/study").out)
+    assert first["sentences"] == 200 and "difference" not in first["variants"][1]["metrics"]["perplexity"]
+    trained = [snapshot(path) for path in sorted(tmp_path.glob("study/runs/*/*/checkpoints"))]
+    source, target = write_pairs(tmp_path, "test", [(text, "这是水" * 3) for text, _ in demo_pairs("test")[:7]])
+    output = cli(
+        *command, f"--workdir={tmp_path}/study", f"--data.test_source={source}", f"--data.test_target={target}"
+    )
+    second = json.loads(output.out)
+    assert second["sentences"] == 7 and "tok:zh" in second["signature"] and ": training" not in output.err
+    assert [snapshot(path) for path in sorted(tmp_path.glob("study/runs/*/*/checkpoints"))] == trained
+
+
+@pytest.mark.slow
+def test_time_is_matched_at_each_size(small, tmp_path, cli):
+    flags = ["--vary=train.batch_tokens=1024", "--match=time", "--sizes=1,2", "--seeds=1", "--train.steps=40"]
+    report = json.loads(cli("ablate", *as_flags(small), *flags, f"--workdir={tmp_path}/study", "--json").out)
+    for size, steps in zip(report["sizes"], (40, 80), strict=True):
+        baseline, variant = size["variants"]
+        assert variant["matched"]["train.steps"] == variant["steps"] < baseline["steps"] == steps
+    assert report["variants"][1]["compute_multiplier"]["value"] > 0 and (tmp_path / "study/scaling.svg").exists()
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_sends_its_flax_module_to_the_workers(small, tmp_path):
+    script = f"""
+import flax.linen as nn
+import transformer_jax
+from transformer_jax import components
+from transformer_jax.config import Config
+
+@components.register("mlp", "narrow")
+class Narrow(nn.Module):
+    width: int = 4
+
+    @nn.compact
+    def __call__(self, x, context):
+        return nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(self.width)(x)))
+
+config = Config.from_dict({small.to_dict()!r}).override({{"model.mlp": "narrow"}})
+print(transformer_jax.ablate(config, "study", vary={{"narrow.width": [2]}}, seeds=1, jobs=1).rows[1]["seeds"])
+"""
+    command = [sys.executable, write_lines(tmp_path / "script.py", [script])]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
+    )
+    assert done.stdout == "1\n", done.stderr

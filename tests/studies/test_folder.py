@@ -1,0 +1,131 @@
+"""Which stored results a study trusts, and which variants stay on its report."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.helpers import FIXTURES, LANGUAGE_MODEL, random_parameters, write_lines
+from transformer_jax.studies import conduct, inputs
+
+VARY, BOTH = "--vary=train.beta1=0.5", ["baseline, seed 0", "train.beta1=0.5, seed 0"]
+PLUGIN = """
+from transformer_jax import components
+from transformer_jax.components.scoring import metric
+
+@components.register("schedule", "{name}")
+def flat(step):
+    return {level}
+
+@components.register("metric", "{name}_loss")
+@metric(higher_is_better=False)
+def loss(nats):
+    return nats
+"""
+
+
+def names(report):
+    return [row["name"] for row in report["variants"]]
+
+
+def test_other_steps_are_refused_or_trained_and_never_given_old_scores(pretend, tmp_path):
+    first, _ = pretend(VARY)
+    assert pretend(VARY, "--train.log_every=3")[1] == []
+    (checkpoints := tmp_path / "s/runs/baseline/seed-0/checkpoints").mkdir()
+    assert "another baseline: train.steps" in pretend(VARY, "--train.steps=5000", status=2)
+    checkpoints.rmdir()
+    assert pretend(VARY, "--train.steps=5000")[1] == [f"trained {name}" for name in BOTH]
+    again, worked = pretend(VARY)
+    assert not worked and again["variants"] == first["variants"]
+
+
+def test_an_overwritten_training_file_retrains_its_variant_alone(pretend, small, tmp_path):
+    own = shutil.copy(small.data.train_text, tmp_path / "own")
+    write_lines(own, [own.read_text(), "more"])
+    pretend(VARY, flag := f"--vary=data.train_text={own}")
+    write_lines(own, [own.read_text(), "and more"])
+    assert pretend(VARY, flag)[1] == [f"trained data.train_text={own}, seed 0"]
+
+
+def test_other_weights_to_start_from_retrain_all(pretend, small, tmp_path, monkeypatch):
+    load_start, flags = inputs.load_start, [VARY, f"--train.init_from={LANGUAGE_MODEL}", "--preset=shakespeare"]
+    texts = [f"--data.{name}={getattr(small.data, name)}" for name in ("train_text", "dev_text")]
+
+    def overwritten(config):
+        start, bundle = load_start(config)
+        return start, bundle._replace(parameters=random_parameters(bundle.config.model))
+
+    assert len(pretend(*flags, base=texts)[1]) == 2 and not pretend(*flags, base=texts)[1]
+    monkeypatch.setattr(inputs, "load_start", overwritten)
+    assert len(pretend(*flags, base=texts)[1]) == 2
+
+
+def test_a_changed_plugin_reruns_only_the_variants_that_use_it(pretend, tmp_path):
+    path, flags = tmp_path / "flat.py", [VARY, "--vary=train.schedule=level"]
+    for level, trained in ((1.0, 3), (1.0, 0), (0.5, 1)):
+        path.write_text(PLUGIN.format(name="level", level=level))
+        exec(compile(path.read_text(), path, "exec"), {"__file__": str(path)})
+        report, worked = pretend(*flags)
+        assert len(worked) == trained and list(report["plugins"]) == ["schedule level"]
+    assert worked == ["trained train.schedule=level, seed 0"]
+
+
+def test_a_new_test_set_or_metric_rescores_even_the_earlier_variants(pretend, tmp_path):
+    pretend(VARY)
+    test, other = f"--data.test_text={write_lines(tmp_path / 'test', ['a new text'])}", "--vary=train.beta2=0.5"
+    report, worked = pretend(other, test)
+    assert sorted(worked) == [*(f"scored {name}" for name in BOTH), "trained train.beta2=0.5, seed 0"]
+    (plugin := tmp_path / "even.py").write_text(PLUGIN.format(name="even", level=1))
+    report, worked = pretend(other, test, f"--plugin={plugin}", "--primary=even_loss")
+    assert [line.split()[0] for line in worked] == ["scored"] * 3
+    assert report["split"] == "test" and report["higher_is_better"]["even_loss"] is False
+
+
+def test_a_truncated_result_is_made_again_and_mixed_code_is_told(pretend, tmp_path):
+    pretend(VARY)
+    path = tmp_path / "s/runs/baseline/seed-0/result.json"
+    path.write_text(path.read_text()[:50])
+    report, worked = pretend(VARY)
+    assert worked == ["trained baseline, seed 0"] and "mixes" not in str(report["warnings"])
+    result = json.loads(path.read_text())
+    result["code"][0]["package"] = "another"
+    path.write_text(json.dumps(result))
+    assert "mixes runs made by 2 different versions" in str(pretend(VARY)[0]["warnings"])
+
+
+def test_a_command_that_begins_and_ends_within_another_loses_no_row(pretend, monkeypatch):
+    report = conduct._Command.report
+
+    def after_another(command):
+        monkeypatch.setattr(conduct._Command, "report", report)
+        pretend("--vary=train.beta2=0.5")
+        return report(command)
+
+    monkeypatch.setattr(conduct._Command, "report", after_another)
+    first, _ = pretend(VARY)
+    assert names(first) == ["baseline", "train.beta1=0.5", "train.beta2=0.5"] and len(first["commands"]) == 2
+
+
+def test_a_variant_leaves_the_report_with_its_line_in_the_file_or_by_name(pretend, tmp_path):
+    lines = ["[variants]", "a.train.beta1 = 0.1", "b.train.beta1 = 0.2"]
+    pretend(flag := f"--study={write_lines(tmp_path / 'one.toml', lines)}")
+    pretend(VARY)
+    write_lines(tmp_path / "one.toml", lines[:2])
+    assert names(pretend(flag)[0]) == ["baseline", "a", "train.beta1=0.5"]
+    for _ in range(2):
+        assert names(pretend(flag, "--forget=train.beta1=0.5")[0]) == ["baseline", "a"]
+    assert "no variant 'c'" in pretend(flag, "--forget=c", status=2)
+    other = write_lines(tmp_path / "two.toml", ["variants.a.train.beta1 = 0.2"])
+    report, worked = pretend(f"--study={other}")
+    assert names(report) == ["baseline", "a", "a (train.beta1=0.1)"] and not worked
+
+
+@pytest.mark.parametrize(
+    ("flag", "statuses"), [("--seeds=3", ["done", "done", "pending"]), ("--decode.beam_size=2", ["pending"] * 2)]
+)
+def test_a_study_of_format_1_goes_on(cli, tmp_path, monkeypatch, flag, statuses):
+    folder = shutil.copytree(FIXTURES / "study", tmp_path / "study")
+    monkeypatch.setattr(conduct, "run_study", lambda *_: None)
+    monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
+    report = json.loads(cli("ablate", f"--study={folder}/study.toml", f"--workdir={folder}", "--json", flag).out)
+    assert [[run["status"] for run in row["runs"]] for row in report["variants"]] == [statuses] * 2
