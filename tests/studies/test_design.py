@@ -125,9 +125,9 @@ def test_a_variant_with_its_own_training_files_keeps_the_dev_and_test_sets(dry_r
     assert few["epochs"] > 100
 
 
-def test_in_a_fine_tune_the_presets_own_value_is_a_change(dry_run, text_model, cli, tmp_path):
-    cli("export", f"--model={LANGUAGE_MODEL}", f"--output={tmp_path / 'hf'}", "--format=huggingface")
-    plan = dry_run(f"--train.init_from={tmp_path / 'hf'}", "--vary=train.optimizer=muon,adamw", base=text_model[:3])
+def test_in_a_fine_tune_the_presets_own_value_is_a_change(dry_run, text_model, monkeypatch):
+    monkeypatch.setattr("transformer_jax.training.starting.is_pretrained", lambda name: True)
+    plan = dry_run(f"--train.init_from={LANGUAGE_MODEL}", "--vary=train.optimizer=muon,adamw", base=text_model[:3])
     assert [row["changes"] for row in plan["variants"]] == [{}, {"train.optimizer": "muon"}]
     assert plan["same_as"] == {"train.optimizer=adamw": "baseline"}
 
@@ -166,7 +166,7 @@ def test_a_study_file_has_patterns_and_its_own_plugins_and_may_come_from_windows
         "plugins = ['ideas\\bent.py']\n[baseline]\nmodel.activation = 'bent_in_a_study'\n"
         "[vary]\nbent_in_a_study = { slope = [0.2], unused = [1] }\nmodel.window = ['4/0', [4, 0]]\n"
     )
-    (study := tmp_path / "study.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (study := tmp_path / "study.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     plan = dry_run(f"--study={study}", "--model.decoder_layers=2")
     assert [row["changes"] for row in plan["variants"][1:]] == [{"bent_in_a_study.slope": 0.2}, {"model.window": "4/0"}]
     assert plan["same_as"] == {"bent_in_a_study.unused=1": "baseline"}

@@ -11,14 +11,13 @@ from transformer_jax.studies import conduct, inputs
 VARY, BOTH = "--vary=train.beta1=0.5", ["baseline, seed 0", "train.beta1=0.5, seed 0"]
 PLUGIN = """
 from transformer_jax import components
-from transformer_jax.components.scoring import metric
 
 @components.register("schedule", "{name}")
 def flat(step):
     return {level}
 
 @components.register("metric", "{name}_loss")
-@metric(higher_is_better=False)
+@components.metric(higher_is_better=False)
 def loss(nats):
     return nats
 """

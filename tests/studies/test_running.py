@@ -16,14 +16,13 @@ from transformer_jax.data.demo import demo_pairs
 CELL = """
 import jax.numpy as jnp
 from transformer_jax import components
-from transformer_jax.components.scoring import metric
 
 @components.register("schedule", "from_a_cell")
 def halved(step):
     return 0.5 * jnp.ones_like(step, float)
 
 @components.register("metric", "easy_blocks")
-@metric(higher_is_better=True)
+@components.metric(higher_is_better=True)
 def easy(nats, tokens, below: float = 3.0):
     return nats < below * tokens
 """

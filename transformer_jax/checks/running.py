@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from transformer_jax.checks import forward, training
+from transformer_jax.checks import forward, metrics, training
 from transformer_jax.checks.subject import Failure, Subject
 from transformer_jax.config import registry
 from transformer_jax.config.plugins import blame
@@ -31,7 +31,7 @@ PROPERTIES: dict[str, dict[str, Property]] = dict.fromkeys(registry.MODEL_KINDS,
     "objective": _IN_TRAINING | {"padding": training.padded_loss},
     "optimizer": {"descent": training.descent, "rate": training.rate, "same on two devices": training.shared_optimizer},
     "schedule": {"rates": training.schedule},
-    "metric": {},
+    "metric": {"finite score": metrics.finite, "independent sentences": metrics.independence},
 }
 
 

@@ -6,6 +6,7 @@ The other files of this package hold the built-in ones, which register in the sa
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from transformer_jax.components.scoring import metric
 from transformer_jax.config.registry import register
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from transformer_jax.model.positions import Positions
     from transformer_jax.model.projection import Projection
 
-__all__ = ["Context", "CrossAttention", "Positions", "Projection", "build", "declare", "register"]
+__all__ = ["Context", "CrossAttention", "Positions", "Projection", "build", "declare", "metric", "register"]
 _HOMES = {"CrossAttention": "attention", "build": "building", "declare": "declarations"}
 
 

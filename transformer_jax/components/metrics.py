@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import sacrebleu
 
 from transformer_jax import components
-from transformer_jax.components.scoring import metric
 
 _CHRF = sacrebleu.CHRF()
 
@@ -30,28 +29,30 @@ def _ratio(counts: Sequence[float]) -> float:
 
 
 @components.register("metric", "bleu")
-@metric(higher_is_better=True, combine=_bleu_score, title="BLEU")
+@components.metric(higher_is_better=True, combine=_bleu_score, title="BLEU")
 def bleu(hypothesis: str, reference: str, bleu_tokenizer: str) -> list[int]:
     """BLEU (Papineni et al. 2002), from sacreBLEU's own counts of n-grams."""
     return _bleu(bleu_tokenizer)._extract_corpus_statistics([hypothesis], [[reference]])[0]
 
 
 @components.register("metric", "chrf")
-@metric(higher_is_better=True, combine=_chrf_score, title="chrF")
+@components.metric(higher_is_better=True, combine=_chrf_score, title="chrF")
 def chrf(hypothesis: str, reference: str) -> list[int]:
     """chrF (Popović 2015), from sacreBLEU's own counts of character n-grams."""
     return _CHRF._extract_corpus_statistics([hypothesis], [[reference]])[0]
 
 
 @components.register("metric", "perplexity")
-@metric(higher_is_better=False, combine=lambda counts: math.exp(min(_ratio(counts), 300)), title="Perplexity")
+@components.metric(
+    higher_is_better=False, combine=lambda counts: math.exp(min(_ratio(counts), 300)), title="Perplexity"
+)
 def perplexity(nats: float, tokens: int) -> list[float]:
     """The exponential of the loss of a token. It cannot be compared between tokenizers."""
     return [nats, tokens]
 
 
 @components.register("metric", "bits_per_byte")
-@metric(higher_is_better=False, combine=lambda counts: _ratio(counts) / math.log(2), title="Bits per byte")
+@components.metric(higher_is_better=False, combine=lambda counts: _ratio(counts) / math.log(2), title="Bits per byte")
 def bits_per_byte(nats: float, size: float) -> list[float]:
     """The loss in bits over the size of the text, whatever the tokenizer."""
     return [nats, size]

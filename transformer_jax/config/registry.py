@@ -122,7 +122,7 @@ def settings_of(*kinds: str) -> dict[str, Setting]:
     return {flag: one for component in every(*kinds) for flag, one in component.settings.items()}
 
 
-def _add(new: Component) -> None:
+def add(new: Component) -> None:
     assert new.plugin
     if old := lookup(new.kind, new.name):
         # Running a notebook's cell again, or reloading a module, redefines a component. So may an equal copy.
@@ -159,7 +159,7 @@ def register(kind: str, name: str) -> Callable[[Code], Code]:
         if plugin:
             doc = inspect.cleandoc(code.__doc__ or "")
             doc = "" if doc.startswith(f"{getattr(code, '__name__', '')}(") else doc  # What a dataclass makes up.
-            _add(_described(kind, name, place, doc, arguments_of(code), plugin))
+            add(_described(kind, name, place, doc, arguments_of(code), plugin))
         _CODE[kind, name] = code
         return code
 

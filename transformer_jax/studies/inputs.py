@@ -15,8 +15,10 @@ from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.downloads import DOWNLOADS, fetch
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
 from transformer_jax.data.reading import expand
+from transformer_jax.data.scripts import advise_bleu_tokenizer, suited_bleu_tokenizer
 from transformer_jax.data.token_cache import open_cache
 from transformer_jax.errors import UserError
+from transformer_jax.evaluation.reports import bleu_metric
 from transformer_jax.files import to_path
 from transformer_jax.model.parameters import flatten
 from transformer_jax.storage.description import Bundle
@@ -46,6 +48,22 @@ def _references(config: Config, corpus: Corpus, split: str) -> list[str]:
         texts = ["".join(part for document in corpus.documents(split) for part in document)]
     require(any(texts), f"The {split} set has no text to be scored on.", "Give it some.")
     return texts
+
+
+def _bleu_tokenizer(config: Config, references: list[str]) -> str:
+    tokenizer = config.decode.bleu_tokenizer
+    if not config.model.has_encoder:
+        return tokenizer
+    if "decode.bleu_tokenizer" in config.explicit:
+        advise_bleu_tokenizer(references, tokenizer, "--decode.bleu_tokenizer")
+    elif (suited := suited_bleu_tokenizer(references, tokenizer)) != tokenizer:
+        logger.warning(
+            f"The references have no spaces between words, so BLEU uses the tokenizer {suited} in place of "
+            f"{tokenizer}. --decode.bleu_tokenizer names another."
+        )
+        return suited
+    bleu_metric(tokenizer)  # A missing library should not wait for the training.
+    return tokenizer
 
 
 def _is_elsewhere(config: Config) -> bool:
@@ -102,5 +120,5 @@ class Reading:
             len(tokens),
             start,
             weights_digest(bundle),
-            config.decode.bleu_tokenizer,
+            _bleu_tokenizer(config, references),
         )

@@ -45,7 +45,7 @@ def unpack(shipment: Shipment) -> None:
         if code and not registry.lookup(one.kind, one.name):
             with contextlib.suppress(ImportError, AttributeError):
                 registry.register(one.kind, one.name)(cloudpickle.loads(code))
-                registry._add(one)
+                registry.add(one)
         here = registry.lookup(one.kind, one.name)
         if not (here and here.plugin and one.plugin):
             raise UserError(f"The {one} did not reach the study's workers.", _REMEDY)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformer_jax.config.fields import as_text, require
+from transformer_jax.data.lines import read_text
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.files import to_path
 
@@ -89,12 +90,11 @@ def normalised(given: Mapping[str, Any], where: str) -> Request:
 
 def read_study_file(name: str) -> Request:
     path = to_path(name)
+    require(path.exists() and not path.is_dir(), f"There is no study file {name!r}.", "Check the path.")
     try:
-        content = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
-    except (FileNotFoundError, IsADirectoryError):
-        raise UserError(f"There is no study file {name!r}.", "Check the path.") from None
-    except UnicodeError:
-        raise UserError(f"{name} is not in UTF-8, which TOML requires.", "Save it as UTF-8.") from None
+        content = tomllib.loads("".join(read_text(name)))
+    except UserError as error:
+        raise UserError(error.cause, "Save the study file as UTF-8.") from None
     except ValueError as error:
         remedy = "See experiments/ for examples. A path with backslashes goes in 'single quotes'."
         raise UserError(f"{name} is not TOML: {error}.", remedy) from None

@@ -41,9 +41,11 @@ def _meaning(study: Study, arm: Arm) -> Changes:
 
 
 def _may_compute_alike(first: Arm, second: Arm, unlike: set[str]) -> bool:
-    """Whether only a trace can tell them apart. Two components that compute the same are still two."""
+    """Whether only a trace, which takes seconds, can tell them apart. Two components that are alike are still two."""
+    may_ignore = unlike == {"model.init"} or any(one.plugin for one in first.resolved.model.components())
     return (
-        (first.parameters, first.flops_per_token) == (second.parameters, second.flops_per_token)
+        may_ignore
+        and (first.parameters, first.flops_per_token) == (second.parameters, second.flops_per_token)
         and first.resolved.components() == second.resolved.components()
         and unlike
         <= {f"model.{name}" for name in first.resolved.model.fields()} | dict(first.resolved.model.settings).keys()

@@ -1,0 +1,33 @@
+"""What a metric must do for a study to score with it and to resample it."""
+
+import math
+
+import numpy as np
+
+from transformer_jax.checks.subject import Failure, Subject
+from transformer_jax.evaluation.statistics import metric_named
+
+_TRANSLATIONS = ("Ein Hund läuft .", "Eine Katze", "")  # A weak model may write nothing.
+_SENTENCES = [
+    {"source": "A dog runs .", "hypothesis": text, "reference": _TRANSLATIONS[0], "bleu_tokenizer": "13a"}
+    | {"nats": 3.0 * number, "tokens": 5, "size": 17}
+    for number, text in enumerate(_TRANSLATIONS, 1)
+]
+
+
+def _counts(subject: Subject, order: int = 1) -> np.ndarray:
+    settings = dict(subject.config.train.settings)
+    return np.array(metric_named(subject.component.name).counts(_SENTENCES[::order], settings))[::order]
+
+
+def finite(subject: Subject) -> str:
+    metric = metric_named(subject.component.name)
+    if not math.isfinite(score := metric(_counts(subject).sum(0))):
+        raise Failure(f"The score of three sentences is {score}.")
+    return f"{'Higher' if metric.higher_is_better else 'Lower'} is better."
+
+
+def independence(subject: Subject) -> str:
+    if not np.array_equal(_counts(subject), _counts(subject, order=-1)):
+        raise Failure("A sentence's counts change with the sentences before it, so they cannot be resampled.")
+    return ""
