@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import sentencepiece
 
 import transformer_jax
@@ -14,6 +15,7 @@ from transformer_jax.data.demo import demo_pairs
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
 from transformer_jax.storage.huggingface.exporting import export_huggingface
+from transformer_jax.storage.loading import load_bundle
 
 pytestmark = pytest.mark.peers
 
@@ -104,6 +106,46 @@ def test_a_real_t5_scores_translates_and_traces_alike(name):
     assert_same_trace(ours.trace(*PAIRS[0]), output, attentions)
 
 
+def test_t5_keeps_every_sentence_of_a_line_as_beam_search_in_transformers_does():
+    lines = ["The shop opens at nine. Bread is baked daily. Cards are welcome.", "Good night! The room is ready."]
+    lines = [f"translate English to {language}: {line}" for line in lines for language in ("German", "French")]
+    theirs, tokenizer = peer("google-t5/t5-small", translates=True)
+    outputs = theirs.generate(**tokenizer(lines, return_tensors="pt", padding=True), num_beams=4, max_new_tokens=60)
+    translations = transformer_jax.load("google-t5/t5-small").translate(lines)
+    assert translations == tokenizer.batch_decode(outputs, skip_special_tokens=True)
+    assert translations[0].count(".") == 3
+
+
+@pytest.mark.parametrize(
+    ("early_stopping", "length_penalty"), [(True, 1.0), (False, 1.0), (False, 2.0), ("never", 1.0)]
+)
+def test_beam_search_follows_the_generation_config(early_stopping, length_penalty, tmp_path):
+    """With many end tokens, so that hypotheses of every length finish."""
+    import torch
+
+    bundle, folder = random_bundle(), tmp_path / "model"
+    export_huggingface(bundle, folder)
+    settings = json.loads((folder / "generation_config.json").read_text())
+    ends = [settings["eos_token_id"], *range(10, bundle.tokenizer.size, 6)]
+    settings |= {"num_beams": 3, "early_stopping": early_stopping, "length_penalty": length_penalty}
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": ends}))
+    ours, (theirs, _) = transformer_jax.load(folder), peer(folder, translates=True)
+    sources = encode_sources(ours._runtime, [source for source, _ in demo_pairs("test")[:12]], "")
+    for source, ((ids, _),) in zip(sources, Translator(ours._runtime, ours.config.decode).search(sources), strict=True):
+        limit = min(len(source) + 51, 64)
+        assert ids == theirs.generate(torch.tensor([source]), max_new_tokens=limit)[0, 1:-1].tolist()
+
+
+def test_an_export_keeps_the_chat_template_for_transformers(tmp_path):
+    import transformers
+
+    name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "Add 12 and  30."}]
+    export_huggingface(load_bundle(name), tmp_path / "model")
+    original, exported = map(transformers.AutoTokenizer.from_pretrained, (name, tmp_path / "model"))
+    assert exported.apply_chat_template(chat) == original.apply_chat_template(chat)
+    assert exported.special_tokens_map == original.special_tokens_map
+
+
 def test_marian_as_opus_mt_lays_it_out(tmp_path):
     """Random weights, real SentencePiece files for each side, a language tag and a pad that is likeliest."""
     import torch
@@ -135,6 +177,9 @@ def test_marian_as_opus_mt_lays_it_out(tmp_path):
     model.generation_config.bad_words_ids = [[pad]]
     assert not model.model.shared.weight[pad].any()
     model.save_pretrained(tmp_path)
+    positions = {"model.encoder.embed_positions.weight": model.model.encoder.embed_positions.weight.detach().numpy()}
+    weights = tmp_path / "model.safetensors"  # Older files hold this table too.
+    safetensors.numpy.save_file(safetensors.numpy.load_file(weights) | positions, weights, {"format": "pt"})
     pairs = [(">>pt<< " + source, target) for source, target in demo_pairs("test")[:3]]
     assert_same_translator(transformer_jax.load(tmp_path), tmp_path, pairs)
 

@@ -11,6 +11,7 @@ from transformer_jax.files import PathLike, write_json, write_whole
 from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
 from transformer_jax.storage.description import Bundle, start_id
 from transformer_jax.storage.huggingface.family import Settings
+from transformer_jax.storage.huggingface.generation_config import generation_settings, ids_of
 from transformer_jax.storage.huggingface.tokenizer_files import tokenizer_files
 from transformer_jax.storage.huggingface.weights import FAMILIES, to_tensors
 from transformer_jax.storage.native import whole_folder, write_tensors
@@ -44,16 +45,18 @@ def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig
 
 def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
     """The family's nearest config.json, and the fields that it gets wrong."""
-    settings = FAMILIES[kind].write(config) | {
-        "vocab_size": config.vocab_size,
-        "tie_word_embeddings": config.tie_embeddings,
-    }
+    tied = config.tie_embeddings or kind == "marian"
+    settings = FAMILIES[kind].write(config) | {"vocab_size": config.vocab_size, "tie_word_embeddings": tied}
     ours = _meaning(config)
     fields: Settings = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
-    if not fields.get("d_k") and config.d_model % config.num_heads:
-        return settings, ["model.num_heads, which does not divide model.d_model"]
-    theirs = _meaning(ModelConfig(**fields, tie_embeddings=config.tie_embeddings or kind == "marian"))
-    return settings, [f"model.{name}={ours[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    obstacles = []
+    if kind != "t5" and config.d_model % config.num_heads:  # Transformers refuses such a Llama, whatever its head_dim.
+        obstacles.append("model.num_heads, which does not divide model.d_model")
+        fields = {"d_k": config.key_size, "d_v": config.value_size} | fields
+    fields["tie_embeddings"] = tied
+    theirs = _meaning(ModelConfig(**fields))
+    obstacles += [f"model.{name}={ours[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    return settings, obstacles
 
 
 def _choose(config: ModelConfig) -> tuple[str, Settings]:
@@ -75,21 +78,20 @@ def export_huggingface(bundle: Bundle, path: PathLike) -> None:
     kind, settings = _choose(config.model)
     model, parameters = _as_marian(config.model, parameters) if kind == "marian" else (config.model, parameters)
     start, end = start_id(config, tokenizer), tokenizer.end_id
-    padding = min(tokenizer.banned_ids, default=start if model.has_encoder else end)
+    generation = generation_settings(config, tokenizer)
+    own_padding = ids_of(generation, "pad_token_id", tokenizer.size)
+    padding = min(own_padding or tokenizer.banned_ids, default=start if model.has_encoder else end)
     ids = {
         "decoder_start_token_id" if model.has_encoder else "bos_token_id": start,
-        "eos_token_id": end,
+        "eos_token_id": list(tokenizer.end_ids) if tokenizer.other_end_ids else end,
         "pad_token_id": padding,
     }
     own = {"max_length": config.data.max_length, "decode": dataclasses.asdict(config.decode)}
     header = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "transformer_jax": own}
-    generation: Settings = {"suppress_tokens": list(tokenizer.banned_ids)} if tokenizer.banned_ids else {}
-    if model.has_encoder:
-        generation |= {"max_length": model.max_positions, "num_beams": config.decode.beam_size}
     files = tokenizer_files(tokenizer, kind, start, padding, config.decode.start_prompts)
     with whole_folder(path) as folder:
         write_json(folder / "config.json", header | settings | ids)
-        write_json(folder / "generation_config.json", ids | generation)
+        write_json(folder / "generation_config.json", generation | ids)
         write_tensors(folder / "model.safetensors", to_tensors(parameters, FAMILIES[kind], model), {"format": "pt"})
         for name, content in files.items():
             write_whole(folder / name, content)

@@ -33,9 +33,11 @@ class Family(NamedTuple):
     """An architecture that Transformers knows.
 
     Attributes:
-      read: their config.json -> the fields of a ModelConfig. Tying is decided from the tensors.
+      read: their config.json -> the fields of a ModelConfig. An output matrix in the file decides the tying.
       write: a ModelConfig -> the nearest config.json. Reading it back shows what it cannot express.
       links: every tensor that the family may have, the embedding first. Those that a config lacks are passed over.
+      other_settings: those of their config.json that `write` leaves out, but that `read` knows or that change nothing.
+      buffers: a pattern for the names of tensors that some files hold, and that Transformers does not read.
       base: a prefix that some files leave off the names.
     """
 
@@ -43,7 +45,13 @@ class Family(NamedTuple):
     read: Callable[[Settings], Settings]
     write: Callable[[ModelConfig], Settings]
     links: list[Link]
+    other_settings: frozenset[str]
+    buffers: str = ""
     base: str = ""
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 def linear(ours: str, theirs: str, transposed: bool = True, third: int | None = None) -> Iterator[Link]:
@@ -56,8 +64,8 @@ def norm(ours: str, theirs: str) -> Iterator[Link]:
     yield Link(f"{ours}/bias", f"{theirs}.bias")
 
 
-def attention(ours: str, theirs: str, names: str) -> Iterator[Link]:
-    for role, name in zip(("query", "key", "value", "output"), names.split(), strict=True):
+def attention(ours: str, theirs: str, projections: str) -> Iterator[Link]:
+    for role, name in zip(("query", "key", "value", "output"), projections.split(), strict=True):
         yield from linear(f"{ours}/{role}", f"{theirs}.{name}")
 
 

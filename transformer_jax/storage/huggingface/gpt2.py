@@ -4,9 +4,21 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.storage.huggingface import family
 from transformer_jax.storage.huggingface.family import ACTIVATIONS, Family, Link, Settings, linear, norm
 
+_SYNONYMS = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+_OTHER_SETTINGS = family.names("""
+    scale_attn_by_inverse_layer_idx add_cross_attention reorder_and_upcast_attn n_ctx n_special predict_special_tokens
+    summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+""").union(_SYNONYMS)
+
 
 def _read(theirs: Settings) -> Settings:
     family.require_defaults(theirs, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    family.require_defaults(theirs, **{synonym: theirs[name] for synonym, name in _SYNONYMS.items()})
     return {
         "encoder_layers": 0,
         "decoder_layers": theirs["n_layer"],
@@ -20,6 +32,7 @@ def _read(theirs: Settings) -> Settings:
         "activation": family.our_activation(theirs.get("activation_function", "gelu_new"), ACTIVATIONS),
         "attention_scale": theirs.get("scale_attn_weights", True),
         "embedding_scale": False,
+        "tie_embeddings": theirs.get("tie_word_embeddings", True),
         "dropout": theirs.get("resid_pdrop", 0.1),
         "attention_dropout": theirs.get("attn_pdrop", 0.1),
     }
@@ -57,4 +70,6 @@ _LINKS = [
     *linear(f"{_OURS}/feed_forward/down", f"{_THEIRS}.mlp.c_proj", transposed=False),
 ]
 
-GPT2 = Family("GPT2LMHeadModel", _read, _write, _LINKS, base="transformer.")
+GPT2 = Family(
+    "GPT2LMHeadModel", _read, _write, _LINKS, _OTHER_SETTINGS, r".*\.attn\.(masked_)?bias", base="transformer."
+)

@@ -6,9 +6,10 @@ from etils import epath
 
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json
-from transformer_jax.storage.huggingface.importing import WEIGHT_FILES, family_of
+from transformer_jax.storage.huggingface.importing import family_of
+from transformer_jax.storage.huggingface.tensor_files import READERS, weight_files
 
-_TEXT_FILES = ["*.json", "*.model", "*.spm", "merges.txt"]
+_TEXT_FILES = ["*.json", "*.model", "*.spm", "merges.txt", "*.jinja"]
 
 
 def download(name: str) -> epath.Path:
@@ -17,12 +18,14 @@ def download(name: str) -> epath.Path:
     from huggingface_hub import errors
 
     def fetch(patterns: list[str]) -> epath.Path:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])
+        elsewhere = ["*/*.json", "*/*.model", "*/*.spm"]  # In folders inside, which hold other versions of the model.
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=elsewhere)
         return epath.Path(os.fspath(folder))
 
     def is_whole(folder: epath.Path) -> bool:
         has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "source.spm"))
-        return has_tokenizer and (folder / "model.safetensors").exists()
+        files = weight_files(folder, "model.safetensors")
+        return has_tokenizer and bool(files) and all((folder / file).exists() for file in files)
 
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
         folder = epath.Path(cached).parent
@@ -31,8 +34,9 @@ def download(name: str) -> epath.Path:
     try:
         folder = fetch(_TEXT_FILES)
         family_of(read_json(folder / "config.json"), name)  # Refuses another architecture before its weights come.
-        for weights in WEIGHT_FILES:
-            if any(fetch([weights]).glob(weights)):
+        for weights in READERS:
+            if files := weight_files(fetch([weights]), weights):
+                fetch(files)
                 break
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise UserError(

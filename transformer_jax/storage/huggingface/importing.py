@@ -1,141 +1,135 @@
 """A Hugging Face folder as a config, a tokenizer and weights."""
 
-import json
-from typing import Any
+import dataclasses
+import logging
 
-import flax.serialization
 import numpy as np
-import tokenizers
 from etils import epath
-from flax.traverse_util import flatten_dict
 
 from transformer_jax.config import Config
-from transformer_jax.data.tokenizers import HuggingFace, Marian, SentencePiece, Tokenizer
+from transformer_jax.data.tokenizers import Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.files import local_copy, read_json
+from transformer_jax.files import read_json
 from transformer_jax.storage.description import Bundle
-from transformer_jax.storage.huggingface.family import Family, Settings
-from transformer_jax.storage.huggingface.weights import FAMILIES, Tensors, find, from_tensors
-from transformer_jax.storage.native import read_tensors
+from transformer_jax.storage.huggingface import generation_config
+from transformer_jax.storage.huggingface.family import Family, Settings, names
+from transformer_jax.storage.huggingface.generation_config import ids_of
+from transformer_jax.storage.huggingface.tensor_files import read_weights
+from transformer_jax.storage.huggingface.tokenizer_config import Found, optional_json, read_tokenizer
+from transformer_jax.storage.huggingface.weights import FAMILIES, find, from_tensors, quantised
 
-WEIGHT_FILES = ("model*.safetensors", "flax_model*.msgpack")
+logger = logging.getLogger(__name__)
+
+# Settings of every family that are read here, or that leave the function of the weights alone.
+_COMMON = generation_config.NAMES | names("""
+    model_type vocab_size tie_word_embeddings tokenizer_class transformer_jax architectures name_or_path model_name
+    dtype torch_dtype attn_implementation is_encoder_decoder is_decoder chunk_size_feed_forward gradient_checkpointing
+    return_dict output_past torchscript use_bfloat16 tf_legacy_loss id2label label2id num_labels problem_type
+    classifier_dropout finetuning_task task_specific_params initializer_range transformers.js_config unsloth_fixed
+    sep_token_id unk_token_id cls_token_id mask_token_id
+""")
 
 
 def family_of(settings: Settings, name: object) -> Family:
-    if settings.get("model_type") not in FAMILIES:
+    """The family of a config.json, all of whose settings it accounts for."""
+    if not isinstance(kind := settings.get("model_type"), str) or kind not in FAMILIES:
         raise UserError(
-            f"{name} has the architecture {settings.get('model_type')!r}, which cannot be loaded.",
+            f"{name} has the architecture {kind!r}, which cannot be loaded.",
             f"Use a model of one of these types: {', '.join(FAMILIES)}.",
         )
-    return FAMILIES[settings["model_type"]]
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if settings.get(key):
+            raise quantised(f"its config.json has {key}")
+    family = FAMILIES[kind]
+    known = _COMMON | family.other_settings | family.write(Config().model).keys()
+    notes = {key for key in settings if key.startswith("_") or key.endswith("_version")}
+    if unknown := [key for key, value in settings.items() if value not in (None, {}, []) and key not in known | notes]:
+        raise UserError(
+            f"The config.json of {name} has {', '.join(unknown)}, which no {kind} model has here.",
+            "If you know that it does not change what the model computes, remove it from a copy of the folder.",
+        )
+    return family
 
 
-def _flax_tensors(path: epath.Path) -> Tensors:
-    """Under the names and in the layouts of PyTorch's files. Every Flax kernel is the transpose of its weight."""
-    try:
-        leaves = flatten_dict(flax.serialization.msgpack_restore(path.read_bytes()), sep=".")
-    except (ValueError, TypeError, AssertionError) as error:
-        raise UserError(f"{path} is cut off or damaged: {error}", "Download or copy it again.") from None
-    tensors = {}
-    for name, leaf in leaves.items():
-        module, _, kind = name.rpartition(".")
-        renamed = f"{module}.weight" if kind in ("kernel", "embedding", "scale") else name
-        tensors[renamed] = leaf.T if kind == "kernel" else leaf
-    return tensors
+def _generation(folder: epath.Path, settings: Settings) -> Settings:
+    """`generation_config.json`. An older folder has its settings in `config.json`, and any may have its ids there."""
+    path = folder / "generation_config.json"
+    older = {key: x for key, x in settings.items() if key in generation_config.NAMES and x is not None}
+    ids = {key: x for key, x in older.items() if key.endswith("_token_id") and not key.startswith("forced")}
+    return ids | {key: x for key, x in optional_json(path).items() if x is not None} if path.exists() else older
 
 
-def _tensors(folder: epath.Path, architecture: str) -> Tensors:
-    if paths := sorted(folder.glob(WEIGHT_FILES[0])):
-        return {name: tensor for path in paths for name, tensor in read_tensors(path)[0].items()}
-    if paths := sorted(folder.glob(WEIGHT_FILES[1])):
-        return {name: tensor for path in paths for name, tensor in _flax_tensors(path).items()}
-    hub_folder = folder.parent.parent.name
-    source = (
-        hub_folder.removeprefix("models--").replace("--", "/") if hub_folder.startswith("models--") else str(folder)
+def _with_ids(found: Found, settings: Settings, generation: Settings, folder: epath.Path) -> Tokenizer:
+    size, translates = settings["vocab_size"], settings["model_type"] in ("marian", "t5")
+    ends = ids_of(generation, "eos_token_id", size)
+    if not ends and "eos_token_id" in generation and "eos_token" in found.roles:
+        ends = [found.roles["eos_token"]]
+        logger.warning(f"The eos_token_id of {folder} is outside its vocabulary. Its tokenizer's eos_token is used.")
+    if not ends:
+        raise KeyError("eos_token_id")
+    if translates:
+        starts = [ids_of(generation, f"{role}_token_id", size) for role in ("decoder_start", "bos", "pad")]
+        fits = not found.before and len(found.after) == 1 and found.after[0] in ends
+    else:
+        starts = [found.before, ids_of(generation, "bos_token_id", size), ends]
+        fits = len(found.before) <= 1 and not found.after
+    if not fits:
+        raise UserError(
+            f"The tokenizer of {folder} puts the ids {found.before} before a text and {found.after} after it, where "
+            f"{'a source has only an end token' if translates else 'a prompt has at most a start token'}.",
+            "Mend its post_processor in tokenizer.json, or add_bos_token and add_eos_token in tokenizer_config.json.",
+        )
+    if not any(starts):
+        raise KeyError("decoder_start_token_id")
+    # One of the end tokens is also the one that is put after a text.
+    end = next(token for token in [*found.after, *ids_of(settings, "eos_token_id", size), *ends] if token in ends)
+    banned = generation_config.banned_ids(generation, size)
+    banned.update(ids_of(generation, "pad_token_id", size) if settings["model_type"] == "marian" else [])
+    return dataclasses.replace(
+        found.tokenizer,
+        start_id=next(filter(None, starts))[0],
+        end_id=end,
+        other_end_ids=tuple(token for token in ends if token != end),
+        banned_ids=tuple(sorted(banned - set(ends))),
+        passed_on=found.tokenizer.passed_on | {"generation_config.json": generation_config.to_pass_on(generation)},
     )
-    code = (
-        f"import transformers as t; [c.from_pretrained({source!r}).save_pretrained('converted') "
-        f"for c in (t.{architecture}, t.AutoTokenizer)]"
+
+
+def _config(fields: Settings, settings: Settings, found: Found) -> Config:
+    translates = fields["encoder_layers"] > 0
+    context = min(fields["max_positions"], 512) if translates else fields["max_positions"]
+    own = settings.get("transformer_jax", {})  # What an export from here adds: its context and decoding defaults.
+    decode = own.get("decode") or (generation_config.THEIR_SEARCH if translates else {})
+    return Config.from_dict(
+        {
+            "model": fields,
+            "data": {"vocab_size": settings["vocab_size"], "max_length": own.get("max_length", context)},
+            "decode": {"start_prompts": translates or bool(found.before)} | decode,
+        }
     )
-    raise UserError(
-        f"{source} has no safetensors or Flax weights, and a pickle is never loaded, since it can run code.",
-        f'If you trust it, convert it with PyTorch and Transformers, then use --model=converted:\n  python -c "{code}"',
-    )
-
-
-def _optional(path: epath.Path) -> Settings:
-    return read_json(path) if path.exists() else {}
-
-
-def _tokenizer(folder: epath.Path, settings: Settings) -> Tokenizer:
-    generation = settings | {
-        name: x for name, x in _optional(folder / "generation_config.json").items() if x is not None
-    }
-
-    def first(*names: str) -> int:
-        for name in names:
-            for value in (settings.get(name), generation.get(name)):
-                if value is not None:
-                    return value[0] if isinstance(value, list) else value
-        raise KeyError(names[0])
-
-    banned = [ids[0] for ids in generation.get("bad_words_ids") or [] if len(ids) == 1]
-    banned += generation.get("suppress_tokens") or []
-    if settings["model_type"] == "marian":
-        banned.append(first("pad_token_id"))
-    start = (
-        first("decoder_start_token_id", "pad_token_id")
-        if _translates(settings)
-        else first("bos_token_id", "eos_token_id")
-    )
-    ids: Any = start, first("eos_token_id"), tuple(sorted(set(banned) - {first("eos_token_id")}))
-
-    for kind in (Marian, HuggingFace):
-        if all((folder / name).exists() for name in kind.file_names):
-            return kind({name: (folder / name).read_bytes() for name in kind.file_names}, *ids)
-    for name in ("spiece.model", "tokenizer.model"):
-        if (folder / name).exists():
-            return SentencePiece({"tokenizer.model": (folder / name).read_bytes()}, *ids)
-    if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        built = tokenizers.ByteLevelBPETokenizer(local_copy(folder / "vocab.json"), local_copy(folder / "merges.txt"))
-        built.add_special_tokens([built.id_to_token(ids[1])])
-        return HuggingFace({"tokenizer.json": built.to_str().encode()}, *ids)
-    raise UserError(f"{folder} has no tokenizer.", "Copy the model's tokenizer.json or SentencePiece files into it.")
-
-
-def _translates(settings: Settings) -> bool:
-    return settings["model_type"] in ("marian", "t5")
-
-
-def _starts_prompts(folder: epath.Path, settings: Settings, tokenizer: Tokenizer) -> bool:
-    """Whether their tokenizer would put the start token before a text."""
-    if "tokenizer.json" in tokenizer.files:
-        return "SpecialToken" in json.dumps(json.loads(tokenizer.files["tokenizer.json"]).get("post_processor"))
-    return _optional(folder / "tokenizer_config.json").get("add_bos_token", settings["model_type"] == "llama")
 
 
 def load_pretrained(folder: epath.Path) -> Bundle:
     settings = read_json(folder / "config.json")
-    family = family_of(settings, folder)
+    family, generation = family_of(settings, folder), _generation(folder, settings)
     try:
         fields = family.read(settings) | {"vocab_size": settings["vocab_size"]}
-        tensors, tokenizer = _tensors(folder, family.architecture), _tokenizer(folder, settings)
+        found = read_tokenizer(folder, settings)
+        tokenizer = _with_ids(found, settings, generation, folder)
     except KeyError as error:
         raise UserError(f"{folder / 'config.json'} lacks {error}.", "Download it again.") from None
-    try:
-        pieces = tokenizer.size
-    except Exception as error:  # The tokenizers library raises nothing more specific.
-        raise UserError(f"The tokenizer in {folder} is damaged: {error}", "Download or copy it again.") from None
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"{folder} has a setting of the wrong type: {error}.", "Download it again.") from None
+    if tokenizer.size > settings["vocab_size"]:
+        raise UserError(
+            f"The tokenizer in {folder} has {tokenizer.size} pieces, and config.json a vocab_size of "
+            f"{settings['vocab_size']}.",
+            "Use the tokenizer that the model was trained with.",
+        )
+    tensors = read_weights(folder, family.architecture)
     # A config may call a model tied whatever its file holds.
-    output = tensors.get("lm_head.weight")
-    fields["tie_embeddings"] = output is None or np.array_equal(output, find(tensors, family, family.links[0].theirs))
-    context = min(fields["max_positions"], 512) if _translates(settings) else fields["max_positions"]
-    own = settings.get("transformer_jax", {})  # What an export from here adds: its context and decoding defaults.
-    config = Config.from_dict(
-        {
-            "model": fields,
-            "data": {"vocab_size": settings["vocab_size"], "max_length": own.get("max_length", context)},
-            "decode": {"start_prompts": _starts_prompts(folder, settings, tokenizer)} | own.get("decode", {}),
-        }
-    ).sized(pieces)
-    return Bundle(config, tokenizer, from_tensors(tensors, family, config.model))
+    if (output := tensors.get("lm_head.weight")) is not None:
+        fields["tie_embeddings"] = np.array_equal(output, find(tensors, family, family.links[0].theirs))
+    config = _config(fields, settings, found).sized(tokenizer.size)
+    parameters = from_tensors(tensors, family, config.model)
+    return Bundle(generation_config.with_decoding(config, generation, tokenizer, folder), tokenizer, parameters)

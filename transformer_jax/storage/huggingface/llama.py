@@ -4,11 +4,19 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.storage.huggingface import family
 from transformer_jax.storage.huggingface.family import GATED, Family, Link, Settings, attention, linear, norm
 
+_ROPE_SETTINGS = family.names("rope_type type rope_theta partial_rotary_factor")
+_OTHER_SETTINGS = family.names("""
+    rope_scaling rope_parameters rope_interleaved partial_rotary_factor pretraining_tp is_llama_config
+    max_sequence_length
+""")
+
 
 def _read(theirs: Settings) -> Settings:
     rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
     family.require_defaults(rope, rope_type="default", type="default", partial_rotary_factor=1)
-    family.require_defaults(theirs, mlp_bias=theirs.get("attention_bias", False), rope_interleaved=False)
+    family.require_defaults(rope, **dict.fromkeys(rope.keys() - _ROPE_SETTINGS))
+    family.require_defaults({"mlp_bias": False} | theirs, mlp_bias=theirs.get("attention_bias", False))
+    family.require_defaults(theirs, rope_interleaved=False, partial_rotary_factor=1)
     return {
         "encoder_layers": 0,
         "decoder_layers": theirs["num_hidden_layers"],
@@ -27,6 +35,7 @@ def _read(theirs: Settings) -> Settings:
         "norm_epsilon": theirs.get("rms_norm_eps", 1e-6),
         "activation": family.our_activation(theirs.get("hidden_act", "silu"), GATED),
         "embedding_scale": False,
+        "tie_embeddings": theirs.get("tie_word_embeddings", False),
         "biases": theirs.get("attention_bias", False),
         "dropout": 0.0,
         "attention_dropout": theirs.get("attention_dropout", 0.0),
@@ -64,4 +73,4 @@ _LINKS = [
     *linear(f"{_OURS}/feed_forward/down", f"{_THEIRS}.mlp.down_proj"),
 ]
 
-LLAMA = Family("LlamaForCausalLM", _read, _write, _LINKS, base="model.")
+LLAMA = Family("LlamaForCausalLM", _read, _write, _LINKS, _OTHER_SETTINGS, r".*\.rotary_emb\.inv_freq", base="model.")

@@ -6,11 +6,27 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.storage.huggingface import family
 from transformer_jax.storage.huggingface.family import ACTIVATIONS, Family, Link, Settings, attention, linear, norm
 
+_FIXED = {
+    "share_encoder_decoder_embeddings": True,
+    "tie_word_embeddings": True,
+    "static_position_embeddings": True,
+    "normalize_before": False,
+    "add_final_layer_norm": False,
+}
+_OTHER_SETTINGS = family.names("""
+    hidden_size num_hidden_layers num_attention_heads encoder_layerdrop decoder_layerdrop init_std classif_dropout
+    normalize_embedding add_bias_logits extra_pos_embeddings do_blenderbot_90_layernorm force_bos_token_to_be_generated
+""").union(_FIXED)
+
 
 def _read(theirs: Settings) -> Settings:
     family.require_defaults(
         theirs,
-        share_encoder_decoder_embeddings=True,
+        **_FIXED,
+        decoder_vocab_size=theirs["vocab_size"],
+        hidden_size=theirs["d_model"],
+        num_hidden_layers=theirs["encoder_layers"],
+        num_attention_heads=theirs["decoder_attention_heads"],
         encoder_ffn_dim=theirs["decoder_ffn_dim"],
         encoder_attention_heads=theirs["decoder_attention_heads"],
     )
@@ -66,4 +82,4 @@ _LINKS = [
     *_stack("decoder"),
 ]
 
-MARIAN = Family("MarianMTModel", _read, _write, _LINKS, base="model.")
+MARIAN = Family("MarianMTModel", _read, _write, _LINKS, _OTHER_SETTINGS, base="model.")

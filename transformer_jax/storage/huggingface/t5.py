@@ -15,10 +15,21 @@ from transformer_jax.storage.huggingface.family import (
     norm,
 )
 
+_SYNONYMS = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+    "head_dim": "d_kv",
+}
+_OTHER_SETTINGS = family.names("dense_act_fn is_gated_act scale_decoder_outputs initializer_factor n_positions")
+_BUFFERS = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+
 
 def _read(theirs: Settings) -> Settings:
     gated, _, name = theirs.get("feed_forward_proj", "relu").rpartition("-")
     name = theirs.get("dense_act_fn") or ("gelu_new" if gated and name == "gelu" else name)
+    gated = theirs.get("is_gated_act", gated)
+    family.require_defaults(theirs, **{synonym: theirs[name] for synonym, name in _SYNONYMS.items()})
     # Older files say that the output is scaled by saying that it is tied.
     scaled = theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings", True))
     return {
@@ -81,4 +92,4 @@ def _stack(stack: str) -> Iterator[Link]:
 
 _LINKS = [Link("tokens", "shared.weight"), Link("logits", "lm_head.weight"), *_stack("encoder"), *_stack("decoder")]
 
-T5 = Family("T5ForConditionalGeneration", _read, _write, _LINKS)
+T5 = Family("T5ForConditionalGeneration", _read, _write, _LINKS, _OTHER_SETTINGS.union(_SYNONYMS), _BUFFERS)

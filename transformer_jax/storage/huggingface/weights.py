@@ -1,7 +1,9 @@
 """Their tensors to our stored layout and back, by a family's links."""
 
+import re
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from transformer_jax.config import ModelConfig
@@ -28,16 +30,55 @@ def _names(family: Family, config: ModelConfig) -> Iterator[tuple[Link, list[str
             yield link, [link.theirs.format(n=n, _1=suffix) for n in range(layers)]
 
 
+def quantised(sign: str) -> UserError:
+    return UserError(f"The model is quantised: {sign}.", "Use its original weights, in floats of 16 or 32 bits.")
+
+
+def _aliases(family: Family, name: str) -> list[str]:
+    """The names under which a file may hold a tensor. Of those that share one tied matrix, it keeps any."""
+    tied = [name.replace("shared", f"{stack}.embed_tokens") for stack in ("encoder", "decoder")]
+    return [alias for x in (name, *tied) for alias in (x, x.removeprefix(family.base))]
+
+
 def find(tensors: Tensors, family: Family, name: str) -> np.ndarray:
-    # Of the names that share one tied matrix, a file keeps any one.
-    tied = [name.replace("shared", f"{stack}.embed_tokens") for stack in ("encoder", "decoder")] + ["lm_head.weight"]
-    for candidate in [name, name.removeprefix(family.base), *(tied if name == family.links[0].theirs else [])]:
+    for candidate in _aliases(family, name) + ["lm_head.weight"] * (name == family.links[0].theirs):
         if candidate in tensors:
             return tensors[candidate]
     raise UserError(f"The weights lack the tensor {name}.", "Download the model again, with its own config.json.")
 
 
+def _is_our_sinusoids(name: str, tensor: np.ndarray, config: ModelConfig) -> bool:
+    """Marian's files may hold its table of positions, rounded to 16 bits at worst, and then Transformers reads it."""
+    if not name.endswith("coder.embed_positions.weight") or config.positions != "sinusoidal":
+        return False
+    rates = config.position_base ** (-np.arange(0, config.d_model, 2) / config.d_model)
+    angles = np.arange(config.max_positions)[:, None] * rates
+    table = np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+    return tensor.shape == table.shape and np.allclose(tensor.astype(np.float32), table, rtol=0, atol=2**-8)
+
+
+def _require_all_used(tensors: Tensors, family: Family, config: ModelConfig) -> None:
+    wanted = {alias: name for _, names in _names(family, config) for name in names for alias in _aliases(family, name)}
+    wanted.setdefault("lm_head.weight", family.links[0].theirs)
+    deeper = {link.theirs.format(n=len(names), _1="") for link, names in _names(family, config) if "{n}" in link.theirs}
+    if extra := (deeper | {name.removeprefix(family.base) for name in deeper}) & set(tensors):
+        raise UserError(f"The weights have more layers than config.json says: {min(extra)}.", "Mend config.json.")
+    for name, tensor in sorted(tensors.items()):
+        if re.fullmatch(family.buffers, name) or _is_our_sinusoids(name, tensor, config):
+            continue
+        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.itemsize < 2:
+            raise quantised(f"the tensor {name} is {tensor.dtype}")
+        if name not in wanted:
+            raise UserError(
+                f"The weights have the tensor {name}, which a {family.architecture} with this config.json has not.",
+                "Use a model without it, or mend config.json.",
+            )
+        if (used := find(tensors, family, wanted[name])) is not tensor and not np.array_equal(used, tensor):
+            raise UserError(f"The tensors {name} and {wanted[name]} differ, and are one here.", "Use another model.")
+
+
 def from_tensors(tensors: Tensors, family: Family, config: ModelConfig) -> Parameters:
+    _require_all_used(tensors, family, config)
     like = parameter_shapes(config)
     shapes, leaves = flatten(like), {}
     for link, names in _names(family, config):
@@ -55,9 +96,6 @@ def from_tensors(tensors: Tensors, family: Family, config: ModelConfig) -> Param
                     "Download the model again, with its own config.json.",
                 )
             layer[...] = tensor
-    deeper = {link.theirs.format(n=len(names), _1="") for link, names in _names(family, config) if "{n}" in link.theirs}
-    if extra := (deeper | {name.removeprefix(family.base) for name in deeper}) & set(tensors):
-        raise UserError(f"The weights have more layers than config.json says: {min(extra)}.", "Mend config.json.")
     return unflatten(leaves, like)
 
 
