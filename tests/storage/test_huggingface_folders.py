@@ -10,9 +10,12 @@ import pytest
 import safetensors.numpy
 
 from tests.helpers import FAMILIES, random_bundle, weights
+from transformer_jax.api import Model
 from transformer_jax.config import UserError
+from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.storage.huggingface.exporting import export_huggingface
 from transformer_jax.storage.loading import load_bundle
+from transformer_jax.storage.native import export_native
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +177,30 @@ def test_a_generation_setting_that_is_not_applied_is_named(folders, family, name
     edit(folders / family / "generation_config.json", **{name: value})
     load_bundle(folders / family)
     assert f"not applied here: {name}={value}." in caplog.text
+
+
+def test_generation_ends_at_any_of_the_end_tokens(language_model):
+    bundle = language_model._runtime.bundle
+    whole = language_model.generate("the", max_new_tokens=8, temperature=0)
+    prompt, ids = bundle.tokenizer.encode(["the", "the" + whole])
+    last = ids[-1]
+    ending = bundle._replace(tokenizer=dataclasses.replace(bundle.tokenizer, other_end_ids=(last,)))
+    expected = bundle.tokenizer.decode(ids[len(prompt) : ids.index(last, len(prompt))])
+    assert Model(Runtime(ending)).generate("the", max_new_tokens=8, temperature=0) == expected != whole
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_what_is_stored_and_exported_keeps_the_chat_template_and_every_end_token(llama, in_a_file, tmp_path):
+    template = "{% for m in messages %}« {{ m.content }} »{% endfor %}\n"
+    edit(llama / "tokenizer_config.json", chat_template="older" if in_a_file else template)
+    if in_a_file:
+        (llama / "chat_template.jinja").write_text(template, encoding="utf-8")
+    edit(llama / "generation_config.json", eos_token_id=[9, 8], repetition_penalty=1.1)
+    export_native(load_bundle(llama), tmp_path / "native")  # A run's folder describes its tokenizer in the same way.
+    export_huggingface(load_bundle(tmp_path / "native"), tmp_path / "out")
+    assert (tmp_path / "out" / "chat_template.jinja").read_text(encoding="utf-8") == template
+    generation = json.loads((tmp_path / "out" / "generation_config.json").read_text())
+    assert generation["eos_token_id"] == [9, 8] and generation["repetition_penalty"] == 1.1
 
 
 def test_a_llama_whose_heads_do_not_divide_its_width_is_not_exported(tmp_path):

@@ -5,6 +5,7 @@ choosing among beams reorders that small mask, and never the cache. A slot that 
 on most of their past, so a row needs far fewer slots than beams times steps. Each row counts its own steps.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,15 +16,25 @@ from jaxtyping import Array, Bool, Float, Int
 # (cache, tokens, their positions and their slots, each [batch beams], visible [batch beams slots])
 # -> (logits [batch beams vocab], cache)
 StepFunction = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
+STOPPING = ("on", "off", "never")  # The values of decode.early_stopping.
 
 
 class Rules(NamedTuple):
-    """Length penalty and number of results wanted are data, so changing them compiles nothing."""
+    """What ends a hypothesis and a search. These are data, so changing them compiles nothing.
+
+    Attributes:
+      offset: of the length penalty.
+      stopping: an index into `STOPPING`.
+      other_end_ids: these end a hypothesis too, and are recorded as `end_id`.
+    """
 
     end_id: Int[Array, ""] | int
     banned_ids: Any
     alpha: Float[Array, ""] | float
     n_best: Int[Array, ""] | int
+    offset: Int[Array, ""] | int = 5
+    stopping: Int[Array, ""] | int = 0
+    other_end_ids: tuple[Any, ...] = ()
 
 
 class Beams(NamedTuple):
@@ -40,9 +51,9 @@ class Beams(NamedTuple):
     finished_scores: Float[Array, "batch beams"]  # Best first.
 
 
-def length_penalty(length: Array, alpha: Array | float) -> Array:
-    """((5 + length) / 6)^α (Wu et al. 2016, eq. 14). The length counts the end token."""
-    return ((5 + length) / 6) ** alpha
+def length_penalty(length: Array, alpha: Array | float, offset: Array | int = 5) -> Array:
+    """((5 + length) / 6)^α (Wu et al. 2016, eq. 14), or length^α with no offset. The length counts the end token."""
+    return ((offset + length) / (offset + 1)) ** alpha
 
 
 def begin(limits: Int[Array, " batch"], beams: int, slots: int, start_id: Array | int) -> Beams:
@@ -84,12 +95,15 @@ def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rule
     newest = jnp.arange(state.tokens.shape[2]) == length[:, None, None]
     offsets = state.log_probabilities - jax.nn.logsumexp(by_token, axis=0)
     ending_now = by_token[rules.end_id] + offsets
-    # Each beam can end in only one way, so among twice as many candidates enough go on.
-    scores, parents, tokens = top_candidates(by_token.at[rules.banned_ids].set(-jnp.inf), offsets, 2 * beams)
-    ends, at_limit = tokens == rules.end_id, (length > state.limits)[:, None]
+    # Each beam can end in one way for each end token, so among this many candidates enough go on.
+    end_ids = jnp.array([rules.end_id, *rules.other_end_ids])
+    enough = min(len(end_ids) + 1, vocab) * beams
+    scores, parents, tokens = top_candidates(by_token.at[rules.banned_ids].set(-jnp.inf), offsets, enough)
+    ends, at_limit = (tokens[..., None] == end_ids).any(-1), (length > state.limits)[:, None]
+    penalty = functools.partial(length_penalty, alpha=rules.alpha, offset=rules.offset)
 
     ended = jnp.where(at_limit, ending_now, jnp.where(ends, scores, -jnp.inf)[:, :beams])
-    ended = jnp.where(state.done[:, None], -jnp.inf, ended) / length_penalty(length[:, None], rules.alpha)
+    ended = jnp.where(state.done[:, None], -jnp.inf, ended) / penalty(length[:, None])
     ended_tokens = _take(state.tokens, jnp.where(at_limit, jnp.arange(beams), parents[:, :beams]))
     finished_scores, kept = jax.lax.top_k(jnp.concatenate([state.finished_scores, ended], axis=1), beams)
     pool = jnp.concatenate([state.finished_tokens, jnp.where(newest, rules.end_id, ended_tokens)], axis=1)
@@ -97,8 +111,9 @@ def advance(state: Beams, logits: Float[Array, "batch beams vocab"], rules: Rule
     alive, going = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
     parents = _take(parents, going)
     # A log-probability can only fall, so no live beam will score above this.
-    hope = alive[:, 0] / length_penalty(state.limits + 1, rules.alpha)
-    settled = (finished_scores[:, rules.n_best - 1] >= hope) | (finished_scores[:, -1] > -jnp.inf)
+    hope = alive[:, 0] / penalty(state.limits + 1)
+    worst, to_beat = finished_scores[:, -1], jnp.stack([jnp.full(batch, -jnp.inf), alive[:, 0] / penalty(length), hope])
+    settled = (finished_scores[:, rules.n_best - 1] >= hope) | (worst > -jnp.inf) & (worst >= to_beat[rules.stopping])
     return state._replace(
         steps=jnp.where(state.done, state.steps, length),
         done=state.done | settled | at_limit[:, 0],

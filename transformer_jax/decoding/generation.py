@@ -67,7 +67,7 @@ def _continue(
     most: int,
     show: Callable[[Ids], None],
 ) -> list[Ids]:
-    context, end = runtime.config.data.max_length, runtime.tokenizer.end_id
+    context, ends = runtime.config.data.max_length, runtime.tokenizer.end_ids
     texts, seeds = [list(prompt) for prompt, _ in rows], [seed for _, seed in rows]
     going, starts, free_slots = [True] * len(rows), list[int](), 0
     padding = bucket(len(rows), least=1) - len(rows)
@@ -86,7 +86,7 @@ def _continue(
         draws = np.array([[*seed, step] for seed in seeds] + [[0] * 4] * padding, np.uint32)
         tokens, cache = _next(runtime.model, how, runtime.tokenizer.banned_ids, weights, cache, new, draws)
         for row, token in enumerate(tokens.tolist()[: len(rows)]):
-            going[row] &= token != end
+            going[row] &= token not in ends
             texts[row] += [token] * going[row]
         if not any(going):
             break

@@ -57,7 +57,8 @@ class Translator:
         self.batch_size = batch_size or max(1, min(64, beams_at_once // options.beam_size))
         tokenizer = runtime.tokenizer
         banned = np.array(tokenizer.banned_ids, np.int32)
-        self.rules = beam.Rules(tokenizer.end_id, banned, options.length_penalty, n_best)
+        search = options.length_offset, beam.STOPPING.index(options.early_stopping), tokenizer.other_end_ids
+        self.rules = beam.Rules(tokenizer.end_id, banned, options.length_penalty, n_best, *search)
 
     def __call__(self, texts: Sequence[str], first_line: int = 1) -> list[list[Hypothesis]]:
         """The best translations of each line. An empty line has the one empty translation."""

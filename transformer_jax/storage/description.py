@@ -96,7 +96,8 @@ def read_description(folder: epath.Path) -> Description:
         spec = content["tokenizer"]
         kind = KINDS[spec["kind"]]
         files = {name: (folder / name).read_bytes() for name in kind.file_names}
-        tokenizer = kind(files, spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]))
+        ids = spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]), tuple(spec.get("other_end_ids", ()))
+        tokenizer = kind(files, *ids, spec.get("tidies_spaces", False), spec.get("passed_on", {}))
         if tokenizer.fingerprint() != spec["sha256"]:
             raise UserError(f"The tokenizer in {folder} is not the one that the weights were trained with.", remedy)
         require_plugins(content.get("plugins", []), folder)
