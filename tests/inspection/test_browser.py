@@ -6,8 +6,7 @@ import pytest
 from tests.helpers import random_bundle
 from tests.inspection import browsers
 from transformer_jax.api import Model
-from transformer_jax.config.fields import choices
-from transformer_jax.config.tree import FIELDS
+from transformer_jax.config import registry
 from transformer_jax.decoding.runtime import Runtime
 
 pytestmark = pytest.mark.browser
@@ -81,7 +80,7 @@ def test_the_controls_show_the_traces_own_numbers(browser, tmp_path):
             assert download.value.path().read_bytes().startswith(start)
 
 
-@pytest.mark.parametrize("positions", choices(FIELDS["model.positions"]))
+@pytest.mark.parametrize("positions", [one.name for one in registry.every("positions") if not one.plugin])
 def test_any_text_stays_text_in_a_narrow_window_under_every_scheme(browser, tmp_path, positions):
     text = "</script><b>😀 مرحبا 你好"
     model = Model(
@@ -155,3 +154,29 @@ def test_the_positions_figure_names_each_token_and_the_neighbours_say_where_they
         assert named == [f"{token}  {place}" for place, token in enumerate(trace.tokens)]
         assert page.text_content("#neighbours caption") == "The first 16 of the text's 23 different tokens."
         assert page.locator("#neighbours tbody tr").count() == 16
+
+
+def test_each_layer_is_drawn_with_its_own_mask_and_heads_or_said_to_give_none(browser, plugged, tmp_path):
+    layers = {"attention": "averaging/dot_product/dot_product", "window": "0/2/0", "num_heads": "4/4/2"}
+    layers |= {"positions": "none/rotary/alibi", "mlp": "dense/narrow"}
+    trace = Model(Runtime(random_bundle(encoder_layers=0, decoder_layers=3, **layers))).trace("the cat sat on it")
+    with opened(browser, trace.page(), tmp_path) as page:
+        assert page.text_content("#heat svg") == "Layer 0 gives no attention weights."
+        page.select_option("#query", "4")
+        for layer, heads, seen in [(1, 4, slice(3, 5)), (2, 2, slice(0, 5))]:
+            page.select_option("#layer", str(layer))
+            assert page.locator("#head option").count() == heads
+            expected = trace[f"decoder.{layer}.self_attention.weights"][0, 4, seen]
+            assert percentages(page, ".weight") == pytest.approx(expected, abs=2e-3)
+        text = " ".join(page.inner_text("main").split())
+        assert "Layer 0: The attention is averaging" in text and "The feed-forward block is narrow" in text
+        assert text.count("+ bias") == 1 and "Layer 2: attention here lowers each score" in text
+
+
+def test_a_plugins_block_and_scheme_get_no_equations_of_ours(browser, plugged, tmp_path):
+    runtime = Runtime(random_bundle(block="abreast", positions="stretched")).without(["cross.1.2"], ["encoder.0"])
+    with opened(browser, Model(runtime).trace("the cat", "die Katze").page(), tmp_path) as page:
+        equations = " ".join(page.locator(".equation").all_text_contents())
+        assert not any(part in equations for part in ("Sublayer", "FFN", "softmax(Q", "pos"))
+        assert "head cross.1.2, layer encoder.0" in page.text_content("header")
+        assert "not recorded" in page.text_content("#updates")

@@ -46,12 +46,19 @@ def test_an_export_imports_as_the_same_function(name, tmp_path):
 @pytest.mark.parametrize(
     ("family", "field", "value"),
     [("marian", "positions", "alibi"), ("marian", "norm_placement", "pre"), ("marian", "tie_embeddings", False),
-     ("marian", "d_k", 6), ("t5", "activation", "geglu"), ("gpt2", "window", 4), ("llama", "qk_norm", True)],
+     ("marian", "d_k", 6), ("t5", "activation", "geglu"), ("gpt2", "window", 4), ("llama", "qk_norm", True),
+     ("gpt2", "window", "4/0"), ("llama", "num_heads", "4/2"), ("t5", "dropout", "0.1/0.2")],
 )  # fmt: skip
 def test_a_variant_that_no_family_expresses_is_refused_by_field(family, field, value, tmp_path):
     with pytest.raises(UserError, match=f"model.{field}={value}"):
         export_huggingface(random_bundle(**FAMILIES[family] | {field: value}), tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("field", "value"), [("activation", "leaky"), ("mlp", "narrow"), ("attention", "averaging")])
+def test_a_plugins_component_is_refused_by_name(plugged, field, value, tmp_path):
+    with pytest.raises(UserError, match=f"plugin's model.{field}={value}"):
+        export_huggingface(random_bundle(**FAMILIES["gpt2"] | {field: value}), tmp_path / "model")
 
 
 def test_an_output_matrix_that_differs_is_imported_untied_whatever_the_config_says(gpt2):

@@ -9,12 +9,17 @@ import jax
 import jinja2
 import numpy as np
 
+from transformer_jax.config import ModelConfig
 from transformer_jax.config.fields import require
+from transformer_jax.decoding.gates import attention_depths
 from transformer_jax.decoding.runtime import Runtime, Weights
 from transformer_jax.inspection import geometry
 from transformer_jax.inspection.geometry import Arrays
+from transformer_jax.inspection.layers import groups, is_plugin, of_layer, switched_off
 from transformer_jax.inspection.words import characters, readable
+from transformer_jax.model.building import is_gated
 from transformer_jax.model.parameters import count_parameters
+from transformer_jax.model.positions import acts_by
 from transformer_jax.model.transformer import Transformer
 
 MAX_TOKENS = 128
@@ -39,11 +44,17 @@ def _packed(array: Any, dtype: str = "float32") -> dict[str, Any]:
     return {"dtype": dtype, "shape": array.shape, "base64": base64.b64encode(array.astype(dtype).tobytes()).decode()}
 
 
-def _attention(trace: Arrays, name: str) -> list[dict[str, Any]]:
-    return [
-        {part: _packed(trace[f"{name}.{part}"][layer], dtype) for part, dtype in _ATTENTION_PARTS.items()}
-        for layer in range(len(trace[f"{name}.weights"]))
-    ]
+def _attention(config: ModelConfig, trace: Arrays, kind: str, layer: int) -> dict[str, Any]:
+    """The arrays of one layer's attention that have the shapes which the figures draw."""
+    stack, name = _ATTENTIONS[kind].split(".")
+    queries, keys = len(trace[f"{stack}.ids"]), len(trace[f"{'encoder' if kind == 'cross' else stack}.ids"])
+    found = {part: x for part in _ATTENTION_PARTS if (x := of_layer(trace, stack, layer, f"{name}.{part}")) is not None}
+    if "weights" not in found or found["weights"].shape[1:] != (queries, keys):
+        return {}
+    shapes = {"mask": (queries, keys), "scores": found["weights"].shape, "weights": found["weights"].shape}
+    if kind != "cross" and is_plugin(config.layer(layer), "attention"):  # Its vectors need not be used as ours are.
+        found = {part: x for part, x in found.items() if x.shape == shapes.get(part)}
+    return {part: _packed(x, _ATTENTION_PARTS[part]) for part, x in found.items()}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -70,14 +81,20 @@ def _softmax(runtime: Runtime, trace: Arrays) -> dict[str, Any]:
 
 def _stack(runtime: Runtime, trace: Arrays, stack: str) -> dict[str, Any]:
     ids = trace[f"{stack}.ids"]
-    updates = {name: f"{stack}.{name}_update" for name in ("self_attention", "cross_attention", "feed_forward")}
+    updates = {
+        name: [of_layer(trace, stack, layer, f"{name}_update") for layer in range(len(trace[f"{stack}.output"]))]
+        for name in ("self_attention", "cross_attention", "feed_forward")
+    }
     return {
         "ids": ids.tolist(),
         "tokens": readable(runtime.tokenizer, ids),
         "characters": characters(runtime.tokenizer, ids),
         "context": geometry.context(trace, stack),
         "stream": np.linalg.norm(geometry.streams(trace, stack), axis=-1),
-        "updates": {name: np.linalg.norm(trace[key], axis=-1) for name, key in updates.items() if key in trace},
+        "updates": {
+            name: [None if x is None else np.linalg.norm(x, axis=-1) for x in layers]
+            for name, layers in updates.items()
+        },
     }
 
 
@@ -95,8 +112,11 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
         "written": readable(runtime.tokenizer, [*trace["decoder.ids"][1:], runtime.tokenizer.end_id]),
         "stacks": {stack: _stack(runtime, trace, stack) for stack in stacks},
         "embeddings": geometry.embeddings(runtime, trace[f"{stacks[0]}.ids"], words),
-        "positions": geometry.positions(runtime, stacks[0]),
-        "attention": {kind: _attention(trace, name) for kind, name in _ATTENTIONS.items() if f"{name}.mask" in trace},
+        "positions": geometry.positions(runtime, stacks[0], len(trace[f"{stacks[0]}.ids"])),
+        "attention": {
+            kind: [_attention(config, trace, kind, layer) for layer in range(depth)]
+            for kind, depth in attention_depths(config).items()
+        },
         "compared": other and geometry.shared_words(runtime, trace, other, stacks[0]),
         "softmax": _softmax(runtime, trace),
     }
@@ -107,6 +127,11 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
     return environment.get_template("page.html").render(
         data=data,
         model=config,
+        groups=functools.partial(groups, config),
+        is_plugin=is_plugin,
+        is_gated=is_gated,
+        acts_by=acts_by,
+        switched_off=switched_off(runtime),
         title=title or "a Transformer",
         parameters=parameters,
         different_tokens=len(set(trace[f"{stacks[0]}.ids"].tolist())),

@@ -5,7 +5,7 @@ const KINDS = Object.entries({ encoder: "Encoder", decoder: "Masked decoder", cr
 const rowTokens = (kind) => (kind === "cross" ? DATA.written : DATA.stacks[kind].tokens);
 const headsOf = (data) => data.weights?.shape[0] ?? 0;
 // The square root keeps small weights visible.
-const colours = ({ mask, weights }, head) => (i, j) => (mask?.at(i, j) === 0 ? MASKED : strength(Math.sqrt(weights.at(head, i, j))));
+const colours = ({ mask, weights }, head) => (i, j) => (mask?.at(i, j) === 0 ? MASKED : strength(Math.sqrt(Math.max(0, weights.at(head, i, j)))));
 
 function attentionView() {
   const [kind, title] = KINDS[chosen("kind")], names = (tokens) => tokens.map((token) => bare(token, 12));

@@ -25,14 +25,17 @@ function drawContext() {
   label(drift.svg, 62, 12, name, CHOSEN);
 
   const titles = { self_attention: "Self-attention", cross_attention: "Cross", feed_forward: "Feed-forward" };
-  const parts = Object.keys(titles).filter((part) => updates[part]), layers = depths.slice(0, -1);
-  const sizes = parts.map((part) => layers.map((l) => updates[part].at(l, token)));
+  const parts = Object.keys(titles).filter((part) => updates[part].some(Boolean)), layers = depths.slice(0, -1);
+  const sizes = parts.map((part) => layers.map((l) => updates[part][l]?.at(token) ?? 0));
   const bars = chart("updates", layers.length, sizes.flat(), "Layer", `Length added to “${name}”`, choice);
   const bar = (0.8 * (bars.x(1) - bars.x(0))) / parts.length;
   sizes.forEach((row, p) => row.forEach((size, l) => add(bars.svg, "rect", {
     x: bars.x(l) + bar * (p - parts.length / 2), y: bars.y(size), width: bar * 0.92, height: bars.y(0) - bars.y(size), fill: PALETTE[p],
   })));
   legend(bars.svg, parts.map((part) => titles[part]));
+  for (const l of layers.filter((l) => !parts.some((part) => updates[part][l]))) {
+    label(bars.svg, bars.x(l), bars.y(0) - 6, "not recorded", { ...turned(bars.x(l), bars.y(0) - 6), fill: SOFT });
+  }
 
   const lengths = depths.map((d) => stream.at(d, token));
   const growth = chart("stream", depths.length, lengths, "Layers passed", `Length of “${name}”`, choice);

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.config import ModelConfig
+from transformer_jax.config import Config, DataConfig, ModelConfig
+from transformer_jax.config.fields import Affects, join_pattern
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.tree import setting_named
 from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, write_json, write_whole
 from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
@@ -16,16 +19,15 @@ from transformer_jax.storage.huggingface.tokenizer_files import tokenizer_files
 from transformer_jax.storage.huggingface.weights import FAMILIES, to_tensors
 from transformer_jax.storage.native import whole_folder, write_tensors
 
-# These do not change what trained weights compute.
-_IMMATERIAL = {"init", "dtype", "attention_kernel", "remat", "scan_layers", "start_token", "max_positions"}
-_IMMATERIAL |= {"dropout", "attention_dropout", "activation_dropout"}
+# An export states these by itself, whatever the family.
+_STATED = {"model.start_token", "model.max_positions"}
 
 
 def _meaning(config: ModelConfig) -> dict[str, Any]:
-    """The fields that bear on what the weights compute."""
-    unused = set() if config.positions in ("sinusoidal", "rotary") else {"sinusoid_layout", "position_base"}
-    unused |= set() if config.positions == "relative" else {"relative_buckets", "relative_max_distance"}
-    return {name: value for name, value in config.spelt_out().items() if name not in _IMMATERIAL | unused}
+    """The settings that bear on what the weights compute, by their flags."""
+    values = {f"model.{name}": value for name, value in config.spelt_out().items()} | dict(config.settings)
+    unused = _STATED | idle_settings(Config(config, DataConfig(max_length=2))).keys()
+    return {n: x for n, x in values.items() if n not in unused and setting_named(n).affects == Affects.FUNCTION}
 
 
 def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
@@ -55,11 +57,21 @@ def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
         fields = {"d_k": config.key_size, "d_v": config.value_size} | fields
     fields["tie_embeddings"] = tied
     theirs = _meaning(ModelConfig(**fields))
-    obstacles += [f"model.{name}={ours[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    obstacles += [f"{name}={ours[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
     return settings, obstacles
 
 
+def _require_plain(config: ModelConfig) -> None:
+    """Every family has layers that are all alike, and none can run a plugin's code."""
+    obstacles = [f"the plugin's model.{one.kind}={one.name}" for one in config.components() if one.plugin]
+    for name, pattern in config.patterns.items():
+        obstacles.append(f"the pattern {name if '.' in name else f'model.{name}'}={join_pattern(pattern)}")
+    if obstacles:
+        raise UserError(f"No Hugging Face family can have {', '.join(obstacles)}.", "Use --format=native.")
+
+
 def _choose(config: ModelConfig) -> tuple[str, Settings]:
+    _require_plain(config)
     as_marian = dataclasses.replace(config, sinusoid_layout="split", output_bias=True)
     options = {"marian": as_marian, "t5": config} if config.has_encoder else {"gpt2": config, "llama": config}
     tried = {kind: _settings(kind, variant) for kind, variant in options.items()}
