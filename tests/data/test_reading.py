@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tests.helpers import piped, write_lines
 from transformer_jax.config import DataConfig, UserError
 from transformer_jax.data import lines
+from transformer_jax.data.formats import check_options
 from transformer_jax.data.reading import Reader
 
 PAIRS = [('"Stop", he said; twice', "„Halt“, sagte er"), ("a café", 'ein "Café'), ("big shoes", "große Schuhe")]
@@ -86,6 +87,11 @@ def test_records_by_language_need_their_direction_named(tmp_path):
         assert list(Reader(DataConfig(source_column="en", target_column="de")).pairs(name, "")) == PAIRS
         with pytest.raises(UserError, match=r"de, en[^$]*source_column"):
             list(Reader().pairs(name, ""))
+
+
+def test_an_encoding_that_cannot_apply_is_named(caplog):
+    check_options(DataConfig(encoding="cp1252"), ["a.parquet"], ["a.parquet"], [])
+    assert "has no effect on Parquet" in caplog.text
 
 
 def test_a_glob_a_list_and_standard_input(tmp_path, monkeypatch):

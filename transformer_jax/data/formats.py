@@ -102,18 +102,19 @@ def check_options(options: DataConfig, sources: Sequence[str], targets: Sequence
                 f"{name} has tabs in its lines, which are used whole. If it is a table, name its columns, as in "
                 f"{flag(f'{sides[0]}_column', '1')}."
             )
-    for option, among, needed in [
-        ("source_column", sources, TABLE_KINDS),
-        ("target_column", [*targets, *texts], TABLE_KINDS),
-        ("header", [*everything], {"tsv", "csv"}),
-        ("quotes", [*everything], {"tsv", "csv"}),
+    for option, among, needed, what in [
+        ("source_column", sources, TABLE_KINDS, "a table"),
+        ("target_column", [*targets, *texts], TABLE_KINDS, "a table"),
+        ("header", [*everything], {"tsv", "csv"}, "a TSV or CSV file"),
+        ("quotes", [*everything], {"tsv", "csv"}, "a TSV or CSV file"),
     ]:
         if getattr(options, option) in ("", "auto") or any(everything[name] in (None, *needed) for name in among):
             continue
         if not among:
             raise UserError(f"{flag(option)} cannot apply: no source is read.", f"Use {flag('target_column')}.")
-        what = "a table" if needed is TABLE_KINDS else "a TSV or CSV file"
         raise UserError(
             f"{flag(option)} cannot apply: it is for {what}, which {display_name(among[0])} is not.",
             f"Leave it out. If it is one, rename the file .tsv or .csv, or give {flag('format')}.",
         )
+    if options.encoding != "utf-8" and set(everything.values()) == {"parquet"}:
+        logger.warning(f"{flag('encoding')} has no effect on Parquet, which is always UTF-8.")
