@@ -4,7 +4,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from transformer_jax import components
-from transformer_jax.model.declarations import declare
+from transformer_jax.model.declarations import declare, parameter
 from transformer_jax.ops.norms import layer_norm, rms_norm
 
 _ONES, _ZEROS = declare(nn.initializers.ones, "scale"), declare(nn.initializers.zeros, "bias")
@@ -19,8 +19,8 @@ class LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*shape d"]) -> Float[Array, "*shape d"]:
-        y = layer_norm(x, self.norm_epsilon) * self.param("scale", _ONES, x.shape[-1:])
-        return (y + self.param("bias", _ZEROS, x.shape[-1:]) if self.biases else y).astype(x.dtype)
+        y = layer_norm(x, self.norm_epsilon) * parameter(self, "scale", _ONES, x.shape[-1:])
+        return (y + parameter(self, "bias", _ZEROS, x.shape[-1:]) if self.biases else y).astype(x.dtype)
 
 
 @components.register("norm", "rms")
@@ -31,4 +31,4 @@ class RMSNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*shape d"]) -> Float[Array, "*shape d"]:
-        return (rms_norm(x, self.norm_epsilon) * self.param("scale", _ONES, x.shape[-1:])).astype(x.dtype)
+        return (rms_norm(x, self.norm_epsilon) * parameter(self, "scale", _ONES, x.shape[-1:])).astype(x.dtype)

@@ -84,6 +84,12 @@ def declare(
     return initialize
 
 
+def parameter(module: nn.Module, name: str, initializer: Callable[..., Any], shape: tuple[int, ...]) -> Any:
+    """`module.param`, sooner. That traces the initializer at every use, for the shape: a third of a model's tracing."""
+    value = module.get_variable("params", name)
+    return value if getattr(value, "shape", None) == shape else module.param(name, initializer, shape)
+
+
 def is_box(node: Any) -> bool:
     return isinstance(node, meta.AxisMetadata)
 

@@ -4,7 +4,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from transformer_jax.config import ModelConfig
-from transformer_jax.model.declarations import declare
+from transformer_jax.model.declarations import declare, parameter
 from transformer_jax.model.initializers import matrix_initializer
 from transformer_jax.ops.products import inner_products
 
@@ -25,8 +25,8 @@ class Projection(nn.Module):
         config = self.config
         depth = config.encoder_layers if self.path[:1] == ("encoder",) else config.decoder_layers
         initializer = matrix_initializer(config, depth, self.axes[1] == "embed", self.name == "query")
-        kernel = self.param("kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
+        kernel = parameter(self, "kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
         y = inner_products(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype).T, x.dtype)
         if config.biases:
-            y += self.param("bias", declare(nn.initializers.zeros, "bias"), (self.features,)).astype(x.dtype)
+            y += parameter(self, "bias", declare(nn.initializers.zeros, "bias"), (self.features,)).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)

@@ -17,6 +17,7 @@ RowKeys = UInt32[Array, "batch 2"]
 _GOLDEN, _FIRST, _SECOND = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
+@jax.jit(inline=True)  # Traced once for each shape, and not at each of its hundreds of uses.
 def _hash(counter: Array, first_word: Array, second_word: Array) -> Array:
     """32 bits, the high ones best. The second word enters midway, so that no stream is a shift of another."""
     x = (counter + first_word) * _GOLDEN
@@ -30,6 +31,7 @@ def row_keys(seed: Int[Array, ""] | int, step: Int[Array, ""] | int, rows: Int[A
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, rows))
 
 
+@jax.jit(inline=True)
 def fold(rng: RowKeys | None, branch: Int[Array, ""] | int) -> RowKeys | None:
     """Independent keys for one layer or site."""
     if rng is None:
