@@ -240,7 +240,8 @@ def test_a_killed_run_and_one_that_met_a_full_disk_end_with_the_same_bits(tiny, 
     saved = steps_saved(tmp_path)
     no_room = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (12000, 12000)); import transformer_jax.__main__"
     process = helpers.start(*command, "--train.eval_every=0", python=["-c", no_room])
-    assert "could not be written" in helpers.finish(process, 2)[1] and steps_saved(tmp_path) == saved
+    told = helpers.finish(process, 2)[1]
+    assert "could not be written" in told and "Traceback" not in told and steps_saved(tmp_path) == saved
 
     transformer_jax.train(tiny, tmp_path)
     assert_same_run(tmp_path, finished, 20)

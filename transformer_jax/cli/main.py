@@ -72,6 +72,12 @@ class _Log(logging.Handler):
         print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """When one write of a checkpoint fails, those still under way report to an event loop that Orbax has closed."""
+    if not (isinstance(event.exc_value, RuntimeError) and str(event.exc_value) == "Event loop is closed"):
+        sys.__unraisablehook__(event)
+
+
 def _set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logger = logging.getLogger("transformer_jax")
@@ -165,6 +171,7 @@ def run() -> NoReturn:
     """The program's entry point. Text and paths are UTF-8 whatever the locale."""
     if sys.argv[1:2] not in ([], ["help"], ["--version"], ["components"]) and not _HELP & set(sys.argv):
         _restart_if_needed()
+    sys.unraisablehook = _unraisable
     gc.set_threshold(50_000)  # Imports and tracing make millions of objects, and little garbage.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
