@@ -2,6 +2,8 @@
 
 import doctest
 import importlib
+import json
+import pathlib
 import pkgutil
 import re
 import shlex
@@ -11,12 +13,13 @@ import pytest
 
 import transformer_jax
 from docs import generate
-from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, write_pairs
+from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, finish, start, write_pairs
 from transformer_jax.cli.main import define_flags
-from transformer_jax.config import preset
+from transformer_jax.config import preset, registry
 from transformer_jax.data.demo import demo_pairs
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
+FULL_SPEED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "JAX_NUM_CPU_DEVICES": "2"}
 
 
 def blocks(page, language):
@@ -32,8 +35,24 @@ def commands(page):
     ]
 
 
+@pytest.fixture
+def following(tmp_path, monkeypatch):
+    """Begins in an empty folder, with no plugin registered, and saves the blocks of a page that name their file."""
+
+    def save(page):
+        for block in blocks(page, "python") + blocks(page, "toml"):
+            if named := re.match(r"# (\w+\.(py|toml))\n", block):
+                (tmp_path / named[1]).write_text(block, "utf-8")
+        (tmp_path / "experiments").symlink_to(ROOT / "experiments")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_PLUGGED", {})
+    return save
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_have_real_flags_and_values_and_links_have_targets(page):
+def test_commands_have_real_flags_and_values_and_links_have_targets(page, following):
+    following(page)
     for name, *arguments in commands(page):
         flags, arguments = define_flags(importlib.import_module(f"transformer_jax.cli.{name}"), arguments)
         flags.parse(arguments)
@@ -53,6 +72,16 @@ def test_the_commands_for_your_own_data_run(cli, tmp_path, monkeypatch):
         encoder = ["--model.encoder_layers=1"] * ("--preset=multi30k" in arguments)
         cli(name, *arguments, *(small + encoder) * (name == "train"))
     assert len((tmp_path / "test.out").read_text("utf-8").splitlines()) == 40
+
+
+@pytest.mark.corpus
+def test_the_guide_goes_from_an_empty_file_to_a_table(following, cli):
+    following(page := ROOT / "docs" / "your-idea.md")
+    *_, table = (finish(start(*command, env=FULL_SPEED), timeout=900)[0] for command in commands(page))
+    report = json.loads(pathlib.Path("runs/idea/report.json").read_text("utf-8"))
+    assert [(row["seeds"], bool(row["tuned"])) for row in report["variants"]] == [(3, True)] * 2 and "=power" in table
+    assert blocks(ROOT / "README.md", "python")[0] == blocks(page, "python")[0]
+    assert "finite gradients" in cli("check", "--plugin=idea.py", "--power.exponent=0.5", status=2).err
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch):

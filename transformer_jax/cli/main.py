@@ -54,7 +54,8 @@ def _help(command: ModuleType, flags: Flags, full: bool) -> str:
         flag = flags.values[name]
         if not (brief and name in settings):
             default = "" if flag.default in (None, "", False, []) else f" Default: {flag.default}."
-            lines.append(textwrap.fill(f"  --{name:<18} {flag.help}{default}", 110, subsequent_indent=" " * 23))
+            told = flag.help.partition(";\n")[0]  # absl adds a sentence of its own to a flag that may be repeated.
+            lines.append(textwrap.fill(f"  --{name:<18} {told}{default}", 110, subsequent_indent=" " * 23))
     if brief:
         names = " ".join(f"--{name}" for name in settings if name in flags.values)
         lines += [
