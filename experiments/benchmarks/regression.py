@@ -1,0 +1,71 @@
+"""This checkout beside an earlier one: is training or decoding slower? It needs Linux and two cores.
+
+    git worktree add ../earlier COMMIT
+    python experiments/benchmarks/regression.py ../earlier
+
+A few percent are lost in a shared machine's drift if the two take turns. So they run at the same time, on a core each,
+and swap cores every round. The first round fills the compilation cache, and is not counted.
+"""
+
+import argparse
+import concurrent.futures
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import DATA
+
+HERE = Path(__file__).resolve().parents[2]
+T5 = ["--model=google-t5/t5-small", "--prefix=translate English to German: ", "--beam_size=4", "--input=input"]
+COMMANDS = {
+    "training": [
+        *("train", "--preset=multi30k", f"--data.train_source={DATA.resolve()}/multi30k/train.en.gz"),
+        *(f"--data.train_target={DATA.resolve()}/multi30k/train.de.gz", "--data.cache_dir=cache", "--workdir=run"),
+        *("--train.steps=12", "--train.log_every=1"),
+    ],
+    "translation": ["translate", *T5],
+    "generation": ["generate", "--model=distilbert/distilgpt2", "--prompt=The", "--temperature=0"],
+}
+
+
+def seconds(work: str, checkout: Path, folder: Path, core: int) -> float:
+    """For training, of a million target tokens at the median step. For decoding, of the whole process."""
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    command = ["taskset", "-c", str(core), sys.executable, "-m", "transformer_jax", *COMMANDS[work]]
+    began = time.perf_counter()
+    subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(checkout)}, capture_output=True, check=True)
+    if work != "training":
+        return time.perf_counter() - began
+    rows = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()[2:])
+    return 1e6 / statistics.median(row["target_tokens_per_second"] for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("earlier", type=Path)
+    parser.add_argument("--rounds", type=int, default=4)
+    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2]
+    sources = (DATA / "wmt14/newstest2014.en").read_text("utf-8").splitlines(keepends=True)[:24]
+    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        checkouts, folders = [HERE, options.earlier.resolve()], [Path(scratch, side) for side in ("now", "earlier")]
+        for folder in folders:
+            folder.mkdir()
+            (folder / "input").write_text("".join(sources), "utf-8")
+        for work in COMMANDS:
+            ratios = []
+            for _ in range(options.rounds + 1):
+                now, earlier = pool.map(seconds, [work] * 2, checkouts, folders, cores)
+                ratios.append(now / earlier)
+                cores.reverse()
+            each = " ".join(f"{ratio:.3f}" for ratio in ratios[1:])
+            print(f"{work}: {statistics.geometric_mean(ratios[1:]):.3f} of the earlier time ({each})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
