@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from transformer_jax.api import ablate, load, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ablate", "load", "train"]
 
 

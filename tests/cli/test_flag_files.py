@@ -49,10 +49,10 @@ def test_any_line_parses_and_any_quoted_value_comes_back(text):
 
 
 def test_a_file_named_twice_is_never_dropped_in_silence(tmp_path, caplog):
-    for command, name in [(evaluate, "source"), (evaluate, "model"), (train, "data.train_source")]:
-        with pytest.raises(UserError, match=f"--{name} is given twice"):
-            parsed(command, f"--{name}=a", f"--{name}", "b")
-    assert parsed(train, "--workdir=a", "--workdir=b").workdir == "b" and "--workdir is given twice" in caplog.text
+    for command, name in [(evaluate, "source"), (evaluate, "model"), (train, "data.train_source"), (train, "workdir")]:
+        needed = "--model=a" if command is evaluate else "--workdir=a"
+        assert parsed(command, needed, f"--{name}=a", f"--{name}", "b").values[name].value == "b"
+        assert f"--{name} is given twice. b is used, and not a." in caplog.text
     (tmp_path / "flags").write_text("--model=a\n--source=a\n--reference=a")
     flags = parsed(
         evaluate, f"--flagfile={tmp_path}/flags", "--source=b", "--source=b", "--reference=b", "--reference=c"

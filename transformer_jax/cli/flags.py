@@ -19,8 +19,7 @@ from transformer_jax.errors import UserError, suggest
 logger = logging.getLogger(__name__)
 
 _LISTS_OF_FILES = {"input", "source", "target", "text", *(f"data.{name}" for name in FILE_FIELDS)}
-_READ_FROM = {"model", "study", "train.init_from", *_LISTS_OF_FILES}
-_FOLDERS_AND_OUTPUTS = {"output", "workdir", "data.dir", "data.cache_dir"}
+_PLACES = {"model", "study", "output", "workdir", "train.init_from", "data.dir", "data.cache_dir", *_LISTS_OF_FILES}
 READING = ("encoding", "format", "header", "quotes", "source_column", "target_column")
 _DECODING = ("beam_size", "length_penalty", "extra_length", "prefix")
 
@@ -116,20 +115,19 @@ class Flags:
         return arguments
 
     def _check_repeats(self, arguments: list[str]) -> None:
-        """The last value of a flag wins, which is how the command line overrules a flag file, but would drop a file."""
+        """The last value of a flag wins, which scripts rely on. Where that drops a file, the user is told."""
         typed: dict[str, list[str]] = {}
         for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
             if found := re.fullmatch(r"--?([\w.]+)(?:=(.*))?", argument, re.DOTALL):
                 typed.setdefault(found[1], []).append(following if found[2] is None else found[2])
         for name, values in typed.items():
-            first, *others = dict.fromkeys(values)
             if name == "reference":
                 self.values[name].value = values
-            elif others and name in _FOLDERS_AND_OUTPUTS:
-                logger.warning(f"--{name} is given twice. {values[-1]} is used, and not {first}.")
-            elif others and name in _READ_FROM:
+            elif name in _PLACES and (dropped := [value for value in dict.fromkeys(values) if value != values[-1]]):
                 joined = f" To read them all, write --{name}={','.join(values)}." * (name in _LISTS_OF_FILES)
-                raise UserError(f"--{name} is given twice: {first} and {others[0]}.", f"Give it once.{joined}")
+                logger.warning(
+                    f"--{name} is given twice. {values[-1]} is used, and not {' or '.join(dropped)}.{joined}"
+                )
 
     def present(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self.values[name].value for name in names if name in self.values and self.values[name].present}
