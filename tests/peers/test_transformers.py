@@ -9,11 +9,14 @@ import safetensors.numpy
 import sentencepiece
 
 import transformer_jax
-from tests.helpers import FAMILIES, TRANSLATOR, random_bundle
+from tests.helpers import FAMILIES, TRANSLATOR, random_bundle, random_parameters, small_model
 from transformer_jax.api import Model
+from transformer_jax.config import Config, DataConfig
 from transformer_jax.data.demo import demo_pairs
+from transformer_jax.data.tokenizer_training import train_tokenizer
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.storage.description import Bundle
 from transformer_jax.storage.huggingface.exporting import export_huggingface
 from transformer_jax.storage.loading import load_bundle
 
@@ -192,6 +195,22 @@ def test_an_export_of_each_family_runs_alike_in_transformers(name, tmp_path):
         assert_same_translator(Model(Runtime(bundle)), tmp_path / "model", demo_pairs("test")[:3])
     else:
         assert_same_language_model(Model(Runtime(bundle)), tmp_path / "model", ["the cat  sat\non", " é two dogs"])
+
+
+@pytest.mark.parametrize("family", ["marian", "t5"])
+def test_a_new_translation_tokenizer_keeps_text_in_transformers_too(family, tmp_path):
+    import transformers
+
+    texts = ["the cat saw 10³ m²  dogs，你好？", "die\tKatze 😀"]
+    lines = [line for pair in demo_pairs("dev") for line in pair] + ["a\tb"]
+    tokenizer = train_tokenizer(lines, DataConfig(vocab_size=2000), False)
+    model = small_model(vocab_size=tokenizer.size, **FAMILIES[family])
+    bundle = Bundle(Config(model, DataConfig(max_length=64)), tokenizer, random_parameters(model))
+    export_huggingface(bundle, tmp_path / "model")
+    theirs, again = transformers.AutoTokenizer.from_pretrained(tmp_path / "model"), load_bundle(tmp_path / "model")
+    for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
+        assert theirs(text).input_ids[:-1] == ids == again.tokenizer.encode([text])[0]
+        assert theirs.decode(ids) == text == again.tokenizer.decode(ids)
 
 
 def test_a_model_trained_here_runs_alike_as_marian(cli, translator, tmp_path):
