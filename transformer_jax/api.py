@@ -1,6 +1,5 @@
 """The Python interface: `load` a model, `train` one, or `ablate` its parts."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -42,7 +41,7 @@ class Model:
         return self._runtime.config
 
     def _options(self, **given: Any) -> DecodeConfig:
-        return dataclasses.replace(self.config.decode, **{name: x for name, x in given.items() if x is not None})
+        return self.config.decode.asked_for(**{name: x for name, x in given.items() if x is not None})
 
     def translate(
         self,

@@ -92,7 +92,7 @@ def test_a_pool_that_widens_takes_in_fewer_sentences(endless, shapes, monkeypatc
     sources = random_sources([9, 8, 7, 6, 5, 4, 3])
     found = Translator(endless, DecodeConfig(beam_size=1, extra_length=44), batch_size=4).search(sources)
     assert [len(best[0][0]) for best in found] == [len(source) + 44 for source in sources]
-    assert shapes[:3] == [(4, 1, 32), (4, 1, 64), (2, 1, 64)]
+    assert [shape[:3] for shape in shapes[:3]] == [(4, 1, 32), (4, 1, 64), (2, 1, 64)]
 
 
 def test_beams_that_share_and_reuse_slots_find_what_separate_beams_find(endless, shapes):

@@ -1,6 +1,5 @@
 """Each command's flags, in a FlagValues of its own, and the config that they stand for."""
 
-import dataclasses
 import logging
 import re
 from collections.abc import Iterable
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 _LISTS_OF_FILES = {"input", "source", "target", "text", *(f"data.{name}" for name in FILE_FIELDS)}
 _PLACES = {"model", "study", "output", "workdir", "train.init_from", "data.dir", "data.cache_dir", *_LISTS_OF_FILES}
 READING = ("encoding", "format", "header", "quotes", "source_column", "target_column")
-_DECODING = ("beam_size", "length_penalty", "extra_length", "prefix")
+_DECODING = ("beam_size", "length_penalty", "length_offset", "extra_length", "prefix")
 
 
 class Flags:
@@ -143,4 +142,4 @@ class Flags:
         return preset(self.preset).override(self.settings())
 
     def decoding(self, defaults: DecodeConfig) -> DecodeConfig:
-        return dataclasses.replace(defaults, **self.settings("decode"))
+        return defaults.asked_for(**self.settings("decode"))

@@ -165,6 +165,15 @@ class DecodeConfig(Group):
         inherited=True,
     )
 
+    def asked_for(self, **options: Any) -> "DecodeConfig":
+        """With a caller's options. A length penalty given alone has the paper's form, whatever the model's own has.
+
+        >>> DecodeConfig(length_offset=0).asked_for(length_penalty=0.6).length_offset
+        5
+        """
+        form = {"length_offset": DecodeConfig.length_offset} if "length_penalty" in options else {}
+        return dataclasses.replace(self, **form | options)
+
 
 @dataclasses.dataclass(frozen=True)
 class ParallelConfig(Group):
