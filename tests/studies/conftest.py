@@ -33,7 +33,7 @@ def pretend(cli, small, tmp_path, monkeypatch):
             for run in runs:
                 worked.append(f"{'scored' if results(run).get('trained') else 'trained'} {run.name}")
                 rng = np.random.default_rng(int(run.fingerprint, 16))
-                counts = np.stack([rng.normal(20, 1, 9), np.full(9, 10)], axis=1).tolist()
+                counts = np.stack([rng.normal(20 / run.arm.size**0.2, 1, 9), np.full(9, 10)], axis=1).tolist()
                 result = {"status": "done", "fingerprint": run.fingerprint, "code": [code_record()], "seconds": 1.0}
                 result |= {"parameters": run.arm.parameters, "tokenizer": run.arm.inputs.tokenizer}
                 result |= {"dev_loss": rng.normal(2, 0.1), "counts": dict.fromkeys(found.study.metrics, counts)}

@@ -86,7 +86,7 @@ def test_a_mistake_is_refused_before_anything_trains(cli, tmp_path, flags, messa
         ("--vary=model.position_base=50 --model.positions=learned", "learned does not read it"),
         ("--vary=train.log_every=7", "changes no score"),
         ("--vary=train.learning_rate=0.5 --tune=train.learning_rate", "it is tuned"),
-        ("--vary=model.init=compensated", "computes the same"),
+        pytest.param("--vary=model.init=compensated", "computes the same", marks=pytest.mark.slow),
     ],
 )
 def test_a_variant_that_changes_nothing_real_is_a_twin(dry_run, flags, reason):
@@ -118,6 +118,7 @@ def test_perplexity_cannot_decide_between_tokenizers(dry_run, text_model):
     assert "per token" in dry_run("--vary=data.tokenizer=bpe", "--primary=perplexity", base=text_model, status=2)
 
 
+@pytest.mark.slow
 def test_a_variant_with_its_own_training_files_keeps_the_dev_and_test_sets(dry_run, tiny, tmp_path):
     files = {name: getattr(tiny.data, name) for name in ("train_source", "train_target")}
     study = write_lines(tmp_path / "study.toml", [f"variants.few.data.{name} = '{x}'" for name, x in files.items()])
@@ -132,6 +133,7 @@ def test_in_a_fine_tune_the_presets_own_value_is_a_change(dry_run, text_model, m
     assert plan["same_as"] == {"train.optimizer=adamw": "baseline"}
 
 
+@pytest.mark.slow
 def test_budgets_are_matched_or_refused(dry_run, text_model):
     flags = ["--vary=model.activation=swiglu"]
     assert "5% in parameters" in dry_run(*flags, base=text_model)["notes"][0]
@@ -146,6 +148,7 @@ def test_budgets_are_matched_or_refused(dry_run, text_model):
         assert "cannot be matched" in dry_run(f"--vary={flag}", "--match=parameters", base=text_model, status=2)
 
 
+@pytest.mark.slow
 def test_sizes_scale_the_parameters_and_the_tokens_alike(dry_run, text_model):
     plan = dry_run("--vary=train.beta1=0.5", "--sizes=1,0.5,2", base=text_model)
     small, middle, large = (one["variants"][0] for one in plan["sizes"])
@@ -154,6 +157,7 @@ def test_sizes_scale_the_parameters_and_the_tokens_alike(dry_run, text_model):
     assert "repeat their training data" in plan["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_study_file_has_patterns_and_its_own_plugins_and_may_come_from_windows(dry_run, tmp_path):
     (tmp_path / "ideas").mkdir()
     (tmp_path / "ideas" / "bent.py").write_text(

@@ -46,6 +46,7 @@ def test_an_overwritten_training_file_retrains_its_variant_alone(pretend, small,
     assert pretend(VARY, flag)[1] == [f"trained data.train_text={own}, seed 0"]
 
 
+@pytest.mark.slow
 def test_other_weights_to_start_from_retrain_all(pretend, small, tmp_path, monkeypatch):
     load_start, flags = inputs.load_start, [VARY, f"--train.init_from={LANGUAGE_MODEL}", "--preset=shakespeare"]
     texts = [f"--data.{name}={getattr(small.data, name)}" for name in ("train_text", "dev_text")]
@@ -122,6 +123,7 @@ def test_a_variant_leaves_the_report_with_its_line_in_the_file_or_by_name(preten
 @pytest.mark.parametrize(
     ("flag", "statuses"), [("--seeds=3", ["done", "done", "pending"]), ("--decode.beam_size=2", ["pending"] * 2)]
 )
+@pytest.mark.slow
 def test_a_study_of_format_1_goes_on(cli, tmp_path, monkeypatch, flag, statuses):
     folder = shutil.copytree(FIXTURES / "study", tmp_path / "study")
     monkeypatch.setattr(conduct, "run_study", lambda *_: None)

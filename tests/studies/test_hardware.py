@@ -9,6 +9,7 @@ ONE, SHARDED = ParallelConfig(), ParallelConfig(strategy="mesh", fsdp=2)
 def test_cores_are_shared_out_equally():
     machine = Machine([0, 1, 4, 5, 6])
     assert (default_jobs(machine, ONE), default_jobs(machine, ParallelConfig(cpu_devices=2))) == (5, 2)
+    assert default_jobs(machine._replace(memory=16e9), ONE, 65_000_000) == 2
     assert [share.cores for share in shares(machine, 2, ONE)] == [[0, 1], [4, 5]]
     assert [share.cores for share in shares(Machine([0, 1]), 3, ONE)] == [[0], [1], [0]]
 

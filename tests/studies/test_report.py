@@ -1,11 +1,13 @@
 import csv
 import json
+import shlex
 import shutil
 import subprocess
 
 import pytest
 
 from tests.helpers import FIXTURES
+from transformer_jax.studies.plots import figures
 
 NAME = r"=1+1 | <b>50% d_k & $x^2$ \ [a](b) 猫</b>"
 
@@ -37,6 +39,7 @@ def test_every_format_has_the_figures_and_keeps_a_name_as_text(study):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
+@pytest.mark.slow
 def test_the_latex_compiles(study):
     (study / "paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\end{document}"
@@ -59,3 +62,27 @@ def test_a_phone_shows_the_primary_metric_without_scrolling(study):
             box = page.locator("table").first.get_by_text(text).bounding_box()
             assert box["x"] + box["width"] <= 390
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.slow
+def test_the_report_states_what_ran_and_its_command_repeats_it(pretend, cli, tmp_path):
+    flags = ["--grid", "--vary=train.beta1=0.5,0.6", "--vary=train.beta2=0.5", "--vary=train.label_smoothing=0.25"]
+    flags += ["--vary=train.epsilon=0.001", "--tune=train.learning_rate", "--sizes=1,2", "--margin=0.5", "--seeds=2"]
+    report, _ = pretend(*flags, drawn=True)
+    text, latex = ((tmp_path / f"s/report.{suffix}").read_text("utf-8") for suffix in ("md", "tex"))
+    for words in (
+        "model.d_ff=16",
+        "train.beta1=0.6",
+        "20 steps of 128 tokens with adam",
+        "blocks of the text",
+        "not corrected",
+    ):
+        assert words in text
+    assert " sentences" not in text and "untuned" not in text and "for 2 comparisons" in report["methods"]
+    assert latex.count(r"\textbf") == 2 and r"$\downarrow$" in latex and r"\label{tab:ablation-study}" in latex
+    (command,) = report["commands"]
+    again = json.loads(cli(*shlex.split(command)[1:-1], f"--workdir={tmp_path}/s", "--dry_run", "--json").out)
+    assert (again["runs"], again["runs_left"]) == (len(report["runs"]), 0)
+    for figure, _ in figures(report).values():
+        figure.draw_without_rendering()
+        assert figure.axes[0].get_position().width > 0.55

@@ -64,16 +64,16 @@ def test_a_tuned_study_from_python_has_the_callers_components_and_shows_as_a_tab
 
 @pytest.mark.slow
 def test_a_killed_study_ends_like_one_done_in_shards_and_a_crash_costs_its_own_run(small, tmp_path, cli):
-    command = ["ablate", *as_flags(small), "--seeds=2", "--vary=train.steps=200"]
+    command = ["ablate", *as_flags(small), "--seeds=1", "--vary=train.steps=60"]
     killed, sharded = tmp_path / "killed", tmp_path / "sharded"
     study = start(*command, f"--workdir={killed}", "--jobs=2")
     wait_until(lambda: any(len(metrics(run)) > 6 for run in killed.glob("runs/steps*/seed-0")), study)
     study.kill()
     finish(study, -signal.SIGKILL)
-    cli(*command, f"--workdir={killed}")
-    assert "0, 2 pending" in cli(*command, f"--workdir={sharded}", "--shard=1/2", "--jobs=1").out
+    cli(*command, f"--workdir={killed}", "--jobs=1")
+    assert "0, 1 pending" in cli(*command, f"--workdir={sharded}", "--shard=1/2", "--jobs=1").out
     cli(*command, f"--workdir={sharded}", "--shard=0/2", "--jobs=1")
-    assert scores(killed) == scores(sharded) and scores(killed)["baseline"] != scores(killed)["train.steps=200"]
+    assert scores(killed) == scores(sharded) and scores(killed)["baseline"] != scores(killed)["train.steps=60"]
 
     plugin = write_lines(tmp_path / "dying.py", [DYING])
     variants = [
@@ -83,7 +83,7 @@ def test_a_killed_study_ends_like_one_done_in_shards_and_a_crash_costs_its_own_r
     ]
     file = write_lines(tmp_path / "more.toml", ["plugins = ['dying.py']", *variants, "c.train.learning_rate = 0.02"])
     before = snapshot(killed / "runs" / "baseline")
-    output = cli(*command, f"--workdir={killed}", f"--study={file}", "--seeds=1", "--jobs=1", "--json").out
+    output = cli(*command, f"--workdir={killed}", f"--study={file}", "--jobs=1", "--json").out
     runs = {row["name"]: row["runs"][0] for row in json.loads(output)["variants"]}
     assert f'"{plugin}", line 7' in runs["a"]["reason"] and "Exit status -6" in runs["b"]["reason"]
     assert runs["c"]["status"] == "done" and snapshot(killed / "runs" / "baseline") == before
@@ -108,6 +108,7 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
     )
     sizes = [flag for flag in as_flags(tiny) if not flag.startswith(("--data.", "--parallel."))]
     command = ["ablate", "--preset=demo", *sizes, f"--study={file}", "--seeds=1", "--decode.beam_size=1", "--json"]
+    command += ["--jobs=1", "--decode.extra_length=2", "--data.vocab_size=300"]
     first = json.loads(cli(*command, f"--workdir={tmp_path}/study").out)
     assert first["sentences"] == 200 and "difference" not in first["variants"][1]["metrics"]["perplexity"]
     trained = [snapshot(path) for path in sorted(tmp_path.glob("study/runs/*/*/checkpoints"))]

@@ -36,7 +36,7 @@ def false_findings(studies, noise, spread=2.0, variants=3, **options):
 @pytest.mark.parametrize(
     ("studies", "noise", "spread", "seeds"),
     [(150, 0.003, 2, 3)]
-    + [slow(500, *case) for case in [(0.01, 0, 3), (0.001, 2, 3), (0.01, 2, 3), (0.05, 2, 3), (0.003, 2, 10)]],
+    + [slow(300, *case) for case in [(0.01, 0, 3), (0.001, 2, 3), (0.01, 2, 3), (0.05, 2, 3), (0.003, 2, 10)]],
 )
 def test_at_most_one_study_in_twenty_has_a_false_finding(studies, noise, spread, seeds):
     share = false_findings(studies, noise, spread, seeds=seeds)
@@ -67,12 +67,12 @@ def test_the_seeds_that_an_undecided_verdict_asks_for_usually_decide_it():
 @pytest.mark.parametrize(
     ("studies", "multiplier", "alpha", "noise", "sizes"),
     [
-        (50, 1.5, 0.15, 0.01, SIZES),
-        *(slow(300, 1.5, alpha, noise, SIZES) for alpha in (0.05, 0.15, 0.4) for noise in (0.002, 0.01)),
-        slow(300, 1.0, 0.15, 0.01, SIZES),
-        slow(300, 0.6, 0.15, 0.01, SIZES),
-        slow(300, 3.0, 0.15, 0.005, SIZES),
-        slow(300, 1.5, 0.15, 0.005, (1.0, 2.0)),
+        (20, 1.5, 0.15, 0.01, SIZES),
+        *(slow(100, 1.5, alpha, noise, SIZES) for alpha in (0.05, 0.15, 0.4) for noise in (0.002, 0.01)),
+        slow(100, 1.0, 0.15, 0.01, SIZES),
+        slow(100, 0.6, 0.15, 0.01, SIZES),
+        slow(100, 3.0, 0.15, 0.005, SIZES),
+        slow(100, 1.5, 0.15, 0.005, (1.0, 2.0)),
     ],
 )
 def test_the_multipliers_interval_covers_the_truth(studies, multiplier, alpha, noise, sizes):

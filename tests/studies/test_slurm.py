@@ -4,9 +4,11 @@ import json
 import os
 import pathlib
 import shutil
+import socket
 import subprocess
 import tempfile
 
+import psutil
 import pytest
 
 from tests.helpers import as_flags, finish, free_port, metrics, start, wait_until
@@ -49,6 +51,9 @@ def said(*command):
 
 @pytest.fixture
 def slurm(monkeypatch):
+    hosts = pathlib.Path("/etc/hosts").read_text().splitlines()
+    if {line.split()[0] for line in hosts if socket.gethostname() in line.split()[1:]} != {"127.0.0.1"}:
+        pytest.skip("Slurm listens at the address of the host's name, which is not 127.0.0.1 here")
     with tempfile.TemporaryDirectory() as name:
         home, daemons = pathlib.Path(name), []
         (home / "slurm.conf").write_text(CONFIG.format(home=home, controller=free_port(), node=free_port()))
@@ -76,14 +81,17 @@ def slurm(monkeypatch):
 
 
 def test_a_preempted_study_is_requeued_and_ends_like_a_local_one(slurm, small, cli, tmp_path):
-    command = ["ablate", *as_flags(small), "--vary=train.learning_rate=0.02", "--seeds=1", "--train.steps=1500"]
+    command = ["ablate", *as_flags(small), "--vary=train.learning_rate=0.02", "--seeds=1", "--train.steps=300"]
     command += ["--train.checkpoint_every=0", "--train.eval_every=0", "--json"]
     on_slurm = [*command, f"--workdir={tmp_path}/study", "--launcher=slurm", "--jobs=1"]
-    assert "invalid partition" in cli(*on_slurm, "--slurm=partition=none", status=2).err.lower()
+    assert "invalid partition" in finish(start(*on_slurm, "--slurm=partition=none"), 2)[1].lower()
 
     study = start(*on_slurm, "--slurm=partition=low")
     try:
         wait_until(lambda: len(metrics(tmp_path / "study/runs/baseline/seed-0")) > 3, study)
+        ours = [one for one in psutil.process_iter(["name"]) if one.info["name"] in ("slurmctld", "slurmd", "srun")]
+        listening = {x.laddr.ip for one in ours for x in one.net_connections() if x.status == "LISTEN"}
+        assert listening == {"127.0.0.1"}
         assert said("sbatch", "--partition=high", "--cpus-per-task=2", "--output=/dev/null", "--wrap=sleep 1")
         report = json.loads(finish(study, timeout=280)[0])
     finally:

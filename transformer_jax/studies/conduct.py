@@ -14,6 +14,7 @@ from etils import epath
 
 from transformer_jax.config import Config, ParallelConfig
 from transformer_jax.config.fields import require
+from transformer_jax.config.resolving import overrides_of
 from transformer_jax.files import to_path
 from transformer_jax.parallel import devices
 from transformer_jax.storage.provenance import code_record
@@ -111,8 +112,9 @@ def _slurm_job(command: _Command, assignment: Assignment) -> None:
         command.report()
 
 
-def _study(request: Request, baseline: Config, workdir: epath.Path | None) -> Study:
-    return make_study(request, folder.as_begun(baseline, folder.read_stored(workdir) if workdir else {}))
+def _study(request: Request, baseline: Config, workdir: epath.Path) -> Study:
+    study = make_study(request, folder.as_begun(baseline, folder.read_stored(workdir)))
+    return dataclasses.replace(study, overrides=overrides_of(baseline))
 
 
 def dry_run(request: Request, baseline: Config, workdir: str | None) -> dict[str, Any]:

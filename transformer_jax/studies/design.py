@@ -61,6 +61,7 @@ class Study:
     sizes: tuple[float, ...] = (1.0,)
     margin: float | None = None
     file: str = ""
+    overrides: Changes = dataclasses.field(default_factory=dict)  # What was asked of the preset.
 
     def config(self, variant: Variant) -> Config:
         """A variant's own training files replace the corpus's training set, and leave it its dev and test sets."""

@@ -124,7 +124,7 @@ def write_stored(
         "format_version": FORMAT_VERSION,
         "kind": "study",
         "preset": study.baseline.preset,
-        "overrides": resolving.overrides_of(study.baseline),
+        "overrides": study.overrides,
         "baseline": study.baseline.without_strays().to_dict(),
         "variants": study.variants,
         "commands": commands,

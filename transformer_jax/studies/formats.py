@@ -67,11 +67,12 @@ def _latex_row(report: Report, row: Row, metrics: list[str], with_seeds: bool) -
         is_best = metric in row["metrics"] and row["metrics"][metric]["mean"] == _best(report, metric)
         return (rf"\textbf{{{_plain_latex(value)}}}" if is_best else _plain_latex(value)) + _plain_latex(sign + spread)
 
-    primary, (parameters, flops, time) = report["primary"], tables.costs(row)
+    primary, name, (parameters, flops, time) = report["primary"], _plain_latex(row["name"]), tables.costs(row)
     compared = [wording.difference(report, row, primary), tables.p_value(row, primary)]
     compared += [wording.multiplier(row).replace(" (extrapolated)", "†")] if report["sizes"] else []
     return [
-        *map(_plain_latex, [row["name"], *[tables.seeds(row)] * with_seeds, parameters]),
+        name if len(row["name"]) <= 32 else rf"\parbox[t]{{15em}}{{\raggedright {name}\strut}}",
+        *map(_plain_latex, [*[tables.seeds(row)] * with_seeds, parameters]),
         r"${}\times10^{{{}}}$".format(*flops.split("e")),
         _plain_latex(time),
         *map(mean, metrics),

@@ -1,6 +1,7 @@
 """Shares out a machine's cores or accelerators among workers, without starting JAX on them."""
 
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from transformer_jax.config import ParallelConfig
 from transformer_jax.config.fields import require
 
 _PROBE = "import jax; d = jax.local_devices(); print(d[0].platform, len(d), d[0].device_kind)"
+_WORKER_BYTES, _BYTES_A_PARAMETER = 1.3e9, 64  # About what training takes on a CPU.
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 
 
@@ -18,6 +20,7 @@ class Machine(NamedTuple):
     platform: str = "cpu"
     chips: int = 0
     kind: str = "cpu"
+    memory: float = math.inf  # Of the host, in bytes.
 
 
 class Share(NamedTuple):
@@ -29,8 +32,9 @@ class Share(NamedTuple):
 
 def this_machine() -> Machine:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    cpu = Machine(cores, memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
-        return Machine(cores)
+        return cpu
     # A process that has looked at the chips holds them until it ends.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, env=environment)
@@ -40,13 +44,16 @@ def this_machine() -> Machine:
         "End the process that holds them, or set JAX_PLATFORMS=cpu.",
     )
     platform, count, kind = probe.stdout.splitlines()[-1].split(" ", 2)
-    return Machine(cores) if platform == "cpu" else Machine(cores, platform, int(count), kind)
+    return cpu if platform == "cpu" else Machine(cores, platform, int(count), kind)
 
 
-def default_jobs(machine: Machine, parallel: ParallelConfig) -> int:
-    """One run for each core or chip, or for each group of them that a run is told to take."""
+def default_jobs(machine: Machine, parallel: ParallelConfig, parameters: int = 0) -> int:
+    """One run for each core or chip, or for each group of them that a run is told to take, as far as memory goes."""
     group = parallel.fsdp * parallel.tensor
-    return max(1, machine.chips // group if machine.chips else len(machine.cores) // (parallel.cpu_devices or group))
+    if machine.chips:
+        return max(1, machine.chips // group)
+    fitting = machine.memory / (_WORKER_BYTES + _BYTES_A_PARAMETER * parameters)
+    return max(1, int(min(len(machine.cores) // (parallel.cpu_devices or group), fitting)))
 
 
 def _part(items: list[int], job: int, jobs: int, group: int = 1) -> list[int]:

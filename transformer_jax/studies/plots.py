@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
+from transformer_jax.studies import wording
 from transformer_jax.studies.summary import Report, Row
 
 Style = dict[str, Any]
@@ -153,14 +154,16 @@ def _tuning(rows: list[Row], field: str) -> Figure:
 
 
 def _scaling(report: Report) -> Figure:
+    ticks = [one["variants"][0]["flops"] for one in report["sizes"]]
+    ticks = ticks if len(report["variants"]) <= len(_COLOURS) else [ticks[0], ticks[-1]]
+
     def draw(axes: Axes, row: Row, style: Style) -> None:
         ladder = [
             own for one in report["sizes"] for own in one["variants"] if own["name"] == row["name"] and "loss" in own
         ]
         axes.plot([own["flops"] for own in ladder], [own["loss"] for own in ladder], linewidth=1.4, **style)
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if len(report["variants"]) <= len(_COLOURS) else (1,)))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:.0e}".replace("e+0", "e").replace("e+", "e")))
+        axes.set_xticks(ticks, map(wording.flops, ticks))
         axes.xaxis.set_minor_locator(NullLocator())
 
     return _variants(report["variants"], draw, "Training FLOPs", f"Loss on the {report['split']} set (nats a token)")

@@ -10,7 +10,7 @@ from transformer_jax.studies.arms import Run
 from transformer_jax.studies.design import label
 from transformer_jax.studies.planner import Plan, ResultOf, plan_study
 from transformer_jax.studies.progress import duration
-from transformer_jax.studies.runner import most_at_once
+from transformer_jax.studies.runner import default_jobs
 from transformer_jax.studies.survey import Survey
 from transformer_jax.training.costs import chip_of
 
@@ -54,7 +54,7 @@ def preview(found: Survey, result_of: ResultOf, machine: hardware.Machine, jobs:
     )
     compiling = _COMPILING_SECONDS * len({plan.arm.resolved.model for plan, runs in left if runs or plan.unplanned})
     units, rate = machine.chips or len(machine.cores), _flops_a_second(machine)
-    jobs = jobs or min(hardware.default_jobs(machine, study.baseline.parallel), most_at_once(found))
+    jobs = jobs or default_jobs(found, machine)
     largest = [row for row in rows if row["size"] == study.sizes[-1]]
     return {
         "variants": largest,

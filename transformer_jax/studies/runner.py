@@ -177,6 +177,11 @@ def most_at_once(found: Survey) -> int:
     return sum(max([len(found.study.seeds), *trials]) for trials in widths)
 
 
+def default_jobs(found: Survey, machine: hardware.Machine) -> int:
+    largest = max(arm.parameters for arm in found.arms)
+    return min(hardware.default_jobs(machine, found.study.baseline.parallel, largest), most_at_once(found))
+
+
 def run_study(
     found: Survey, assignment: Assignment, workdir: epath.Path, machine: hardware.Machine, jobs: int, waits: bool = True
 ) -> None:
@@ -184,8 +189,7 @@ def run_study(
 
     With `waits`, it also sees the runs of other commands to their end, and takes over those whose command dies.
     """
-    parallel = found.study.baseline.parallel
-    jobs = jobs or min(hardware.default_jobs(machine, parallel), most_at_once(found))
+    parallel, jobs = found.study.baseline.parallel, jobs or default_jobs(found, machine)
     shipment = shipping.pack(components_of(found))
     workers = [Worker(share, shipment) for share in hardware.shares(machine, jobs, parallel)]
     with stop_requests() as stop, contextlib.closing(_Runner(found, workdir, workers, stop)) as runner:

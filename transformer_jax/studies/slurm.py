@@ -39,7 +39,7 @@ class _Job:
     work: bytes
 
     def __call__(self) -> None:
-        logging.getLogger("transformer_jax").addHandler(logging.StreamHandler())
+        logging.basicConfig(format="%(message)s")
         logging.getLogger("transformer_jax").setLevel(logging.INFO)
         shipping.unpack(self.shipment)
         try:

@@ -152,8 +152,7 @@ class Loop:
         if improved or due(train.checkpoint_every) or monitor.stop_voted:
             if monitor.log:
                 monitor.log.flush()
-                # A plot takes a second, which a study of many short runs would feel.
-                if step == train.steps or (due(train.eval_every) and not _watchers):
+                if due(train.eval_every) and not _watchers:  # A study draws its own, and a plot takes a second.
                     monitor.log.plot()
             record = Record(
                 step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss
