@@ -130,3 +130,13 @@ def test_a_study_of_format_1_goes_on(cli, tmp_path, monkeypatch, flag, statuses)
     monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
     report = json.loads(cli("ablate", f"--study={folder}/study.toml", f"--workdir={folder}", "--json", flag).out)
     assert [[run["status"] for run in row["runs"]] for row in report["variants"]] == [statuses] * 2
+
+
+def test_a_stored_study_of_format_2_gives_the_same_report_and_trains_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("format_2") / "study", tmp_path / "study"))
+    monkeypatch.setattr(conduct, "run_study", lambda *_: None)
+    monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
+    report = json.loads(cli("ablate", "--flagfile=flags.txt", "--workdir=.", "--json").out)
+    assert [run["status"] for run in report["runs"]] == ["done"] * 8
+    entry = report["variants"][1]["metrics"]["bits_per_byte"]
+    assert [entry["difference"], entry["p_holm"]] == pytest.approx([0.423744, 0.341687], rel=1e-4)
