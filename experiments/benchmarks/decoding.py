@@ -34,7 +34,9 @@ def t5(folder: Path, options: argparse.Namespace) -> None:
 
     def translate(engine: str) -> tuple[float, Run]:
         if engine == OURS:
-            run = ours("translate", f"--model={T5}", f"--input={folder / 'input'}", "--beam_size=4")
+            run = ours(
+                "translate", f"--model={T5}", f"--input={folder / 'input'}", "--beam_size=4", "--length_penalty=0.6"
+            )
         else:
             run = script("engines.py", "translate", engine, T5, weights, folder / "input")
         bleu[engine] = sacrebleu.corpus_bleu(run.output.splitlines(), [references]).score

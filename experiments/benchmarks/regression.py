@@ -22,7 +22,7 @@ from pathlib import Path
 from harness import DATA
 
 HERE = Path(__file__).resolve().parents[2]
-T5 = ["--model=google-t5/t5-small", "--prefix=translate English to German: ", "--beam_size=4", "--input=input"]
+T5 = ["--model=google-t5/t5-small", "--prefix=translate English to German: ", "--length_penalty=0.6", "--input=input"]
 COMMANDS = {
     "training": [
         *("train", "--preset=multi30k", f"--data.train_source={DATA.resolve()}/multi30k/train.en.gz"),

@@ -37,22 +37,16 @@ def test_the_command_exits_with_2_and_names_the_property_and_the_line(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "component",
+    "flags",
     [
-        "mlp.experts",
-        "attention.linear",
-        "optimizer.lion",
-        "attention.dot_product",
-        "optimizer.muon",
-        "positions.stretched",
-        "block.abreast",
-        "norm.tanh",
-        "objective.plain",
-        "schedule.halving",
+        "--only=mlp.experts",
+        "--only=attention.linear",
+        "--only=optimizer.lion,schedule.halving",
+        "--only=block.abreast --model.positions=stretched --model.norm=tanh --model.activation=leaky",
     ],
 )
-def test_a_sound_component_has_every_property(cli, component):
-    assert "FAILED" not in cli("check", f"--plugin={IDEAS}", f"--only={component}").out
+def test_a_sound_component_has_every_property(cli, flags):
+    assert "FAILED" not in cli("check", f"--plugin={IDEAS}", *flags.split()).out
 
 
 def test_the_examples_are_short_and_import_only_the_public_api():

@@ -11,6 +11,7 @@ import transformer_jax
 from tests.helpers import FIXTURES, LANGUAGE_MODEL, TRANSLATOR, metrics, weights
 from transformer_jax import files
 from transformer_jax.config import UserError
+from transformer_jax.config.plugins import load_plugins
 from transformer_jax.storage.checksums import checksum
 from transformer_jax.storage.lock import Busy, lease
 
@@ -81,3 +82,19 @@ def test_a_lease_refuses_a_second_holder_but_not_the_heir_of_a_dead_one(tmp_path
     with lease(folder, heartbeat=0.3), pytest.raises(Busy), lease(folder, heartbeat=0.3):
         pass
     assert not (tmp_path / ".lease").exists() and threading.active_count() <= threads
+
+
+@pytest.mark.slow
+def test_a_format_2_run_with_a_plugin_and_a_pattern_gives_the_same_output_and_resumes(tmp_path):
+    stored = FIXTURES.with_name("format_2")
+    expected, run = (
+        json.loads((stored / "expected.json").read_text()),
+        shutil.copytree(stored / "run", tmp_path / "run"),
+    )
+    load_plugins(map(str, run.glob("plugins/*/stored/idea.py")))
+    for folder in (run, stored / "export"):
+        model = transformer_jax.load(folder)
+        assert model.score("die Katze", source="the cat") == pytest.approx(expected["score"], abs=1e-3)
+    config = transformer_jax.load(run).config
+    transformer_jax.train(config.override({"train.steps": config.train.steps + 2}), run)
+    np.testing.assert_allclose(metrics(run)[-2:], expected["next_losses"], rtol=1e-4)

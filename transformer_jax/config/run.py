@@ -166,13 +166,14 @@ class DecodeConfig(Group):
     )
 
     def asked_for(self, **options: Any) -> "DecodeConfig":
-        """With a caller's options. A length penalty given alone has the paper's form, whatever the model's own has.
+        """With a caller's options. A length penalty given alone is the paper's, and so is the search that it ends.
 
         >>> DecodeConfig(length_offset=0).asked_for(length_penalty=0.6).length_offset
         5
         """
-        form = {"length_offset": DecodeConfig.length_offset} if "length_penalty" in options else {}
-        return dataclasses.replace(self, **form | options)
+        papers = {name: getattr(DecodeConfig, name) for name in ("length_offset", "early_stopping")}
+        alone = "length_penalty" in options and "length_offset" not in options and not self.length_offset
+        return dataclasses.replace(self, **(papers if alone else {}) | options)
 
 
 @dataclasses.dataclass(frozen=True)
