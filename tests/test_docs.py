@@ -62,6 +62,7 @@ def test_commands_have_real_flags_and_values_and_links_have_targets(page, follow
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.slow
 def test_the_commands_for_your_own_data_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for split in ("train", "dev", "test"):
@@ -84,6 +85,7 @@ def test_the_guide_goes_from_an_empty_file_to_a_table(following, cli):
     assert "finite gradients" in cli("check", "--plugin=idea.py", "--power.exponent=0.5", status=2).err
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(TRANSLATOR, "runs/demo")

@@ -33,7 +33,7 @@ def parsed(*arguments):
 
 def test_help_has_an_example_and_imports_no_array_library(cli):
     for command in COMMANDS:
-        assert f"transformer-jax {command} --" in cli(command, "--help").out and command in cli("--help").out
+        assert f"Example:\n  transformer-jax {command} " in cli(command, "--help").out and command in cli("--help").out
     assert "Divide attention scores" in cli("train", "--helpfull").out
     code = f"import sys; from transformer_jax.cli.main import main; [main([c, '-h']) for c in {COMMANDS}]"
     subprocess.run(
@@ -110,6 +110,7 @@ def test_an_output_is_whole_or_untouched_and_never_the_input(cli, tmp_path, monk
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["translate", "score"])
 def test_ten_times_the_input_takes_no_more_memory(cli, tmp_path, monkeypatch, command):
     monkeypatch.setattr(common, "_LINES_AT_ONCE", 16)

@@ -34,6 +34,7 @@ def test_beam_search_scores_each_hypothesis_as_the_full_pass_does(attention, rea
     assert runtime.reads_again is reads_again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["linear", "drifting"])
 def test_greedy_generation_follows_the_full_pass_even_if_the_cache_is_wrong(attention, caplog):
     runtime = Runtime(random_bundle(encoder_layers=0, decoder_layers=1, attention=attention, tie_embeddings=False))

@@ -20,6 +20,7 @@ def test_an_empty_line_stays_in_its_place(translator):
     assert translator.translate([SHOWCASE[0][0], " ", SHOWCASE[1][0]]) == [SHOWCASE[0][1], "", SHOWCASE[1][1]]
 
 
+@pytest.mark.slow
 def test_neither_neighbours_nor_the_batch_size_change_a_translation(translator):
     alone = [translator.translate(source) for source in SOURCES]
     assert translator.translate(SOURCES, batch_size=2) == alone
@@ -92,6 +93,7 @@ def test_an_output_that_lost_a_sentence_is_named_in_any_script(translator, caplo
     assert ("Line 7: the translation is far shorter" in caplog.text and "--split_sentences" in caplog.text) == warned
 
 
+@pytest.mark.slow
 def test_a_hundred_lengths_and_any_masks_take_a_handful_of_compilations(translator):
     sentences, before = ["cat " * n for n in range(1, 101)], pool.proceed._cache_size()
     options = translator.config.override({"decode.beam_size": 1}).decode
@@ -102,6 +104,7 @@ def test_a_hundred_lengths_and_any_masks_take_a_handful_of_compilations(translat
     assert masked(sentences) != plain and pool.proceed._cache_size() <= after + 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_every_device_long_before_the_last_sentence(translator, monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))

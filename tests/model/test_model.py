@@ -33,6 +33,7 @@ def test_under_jit_an_id_outside_the_table_gives_nan_rather_than_a_neighbour():
     assert np.isnan(jax.jit(Transformer(config).apply)(variables, Sequences.from_lists([[23]]))).all()
 
 
+@pytest.mark.slow
 def test_scanning_and_rematerialising_change_neither_values_nor_gradients_nor_dropout():
     def run(**changes):
         config, keys = small_model(**changes), row_keys(0, 1, jnp.arange(2))

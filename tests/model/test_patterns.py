@@ -59,6 +59,7 @@ def test_a_scanned_period_gives_the_logits_of_unrolled_layers():
     np.testing.assert_allclose(logits(True), logits(False), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_pattern_leaves_the_layout_and_the_initial_weights_of_other_layers_alone():
     def fresh(**changes):
         return flatten(jax.jit(lambda: init_parameters(small_model(encoder_layers=0, decoder_layers=3, **changes)))())

@@ -57,6 +57,11 @@ VARIANTS = [
 SOURCES, TARGETS = [[3, 0, 7, 9, 22, 5, 1], [8, 8, 4]], [[2, 5, 0, 11, 6, 6, 17, 4], [2, 19, 3, 10]]
 
 
+def marked(changes):
+    """The quick tests take the position schemes and the mixtures of several changes."""
+    return pytest.param(changes, marks=() if len(changes) > 1 or "positions" in changes else pytest.mark.slow)
+
+
 def rows(first, second, later):
     """Each alone; both packed; the first before junk that is padding; the first with other later tokens."""
     sequences = Sequences.from_lists([first, second, second + first, first, first[:3] + later], 12)
@@ -93,7 +98,7 @@ def cached(config):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, *VARIANTS], ids=lambda c: ",".join(f"{k}={v}" for k, v in c.items()) or "paper"
+    "changes", [{}, *map(marked, VARIANTS)], ids=lambda c: ",".join(f"{k}={v}" for k, v in c.items()) or "paper"
 )
 def test_variant_is_right_causal_and_unmoved_by_padding_packing_and_caching(changes):
     config = small_model(**changes)

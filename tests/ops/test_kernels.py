@@ -14,6 +14,7 @@ def packed(*rows):
     return Sequences((positions * 7 + segments) % 23, segments, positions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "changes"),
     [("splash", {}), ("splash", {"window": 5, "num_kv_heads": 1, "encoder_layers": 0}), ("cudnn", {})],

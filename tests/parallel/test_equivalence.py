@@ -41,6 +41,7 @@ def test_the_split_changes_neither_loss_nor_gradient(settings, on_one_device):
     assert_equal_to_rounding(loss_and_gradients(**settings), on_one_device)
 
 
+@pytest.mark.slow
 def test_two_hosts_of_two_devices_change_neither(on_one_device, tmp_path):
     command, port = [sys.executable, "-m", "tests.parallel.gradients"], free_port()
     hosts = [

@@ -25,6 +25,7 @@ def two_hosts():
         process.kill()
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_one_device_hosts_a_mesh_and_pmap_and_a_signal_stops_all_hosts(tiny, tmp_path, two_hosts):
     run, config = tmp_path / "moved", tiny.override({"train.eval_every": 0, "train.checkpoint_every": 0})
     mesh = {"parallel.cpu_devices": 4, "parallel.strategy": "mesh", "parallel.fsdp": 2, "parallel.tensor": 2}
@@ -53,6 +54,7 @@ def test_a_run_moves_between_one_device_hosts_a_mesh_and_pmap_and_a_signal_stops
     assert len({tokens for _, tokens in metrics(run, "dev_tokens")}) == 1  # All 13 dev pairs, and each once.
 
 
+@pytest.mark.slow
 def test_when_one_host_is_killed_the_other_exits_within_a_minute(tiny, tmp_path, two_hosts):
     flags = as_flags(tiny.override({"train.eval_every": 0, "train.checkpoint_every": 0, "train.steps": 10**6}))
     leader, worker = two_hosts("train", f"--workdir={tmp_path}", *flags)

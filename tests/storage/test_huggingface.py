@@ -119,6 +119,7 @@ def test_a_missing_token_id_is_named(gpt2):
         transformer_jax.load(gpt2)
 
 
+@pytest.mark.slow
 def test_the_trained_model_translates_alike_as_marian(cli, translator, tmp_path):
     cli("export", f"--model={TRANSLATOR}", f"--output={tmp_path / 'marian'}", "--format=huggingface")
     assert transformer_jax.load(tmp_path / "marian").translate("the cat saw one dog") == translator.translate(
@@ -126,6 +127,7 @@ def test_the_trained_model_translates_alike_as_marian(cli, translator, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_a_short_error(tmp_path):
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
     _, error = finish(start("generate", "--model=nobody/nothing", "--prompt=a", env=env), 2)

@@ -226,6 +226,7 @@ def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profi
     )
 
 
+@pytest.mark.slow
 def test_a_killed_run_and_one_that_met_a_full_disk_end_with_the_same_bits(tiny, finished, tmp_path):
     command = ["train", f"--workdir={tmp_path}", *as_flags(tiny)]
     for moment in (
