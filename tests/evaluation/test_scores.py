@@ -12,7 +12,7 @@ from tests import reference
 from tests.helpers import LANGUAGE_MODEL, TRANSLATOR, write_lines, write_pairs
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.evaluation.reports import translation_scores
-from transformer_jax.evaluation.statistics import METRICS, sentence_counts
+from transformer_jax.evaluation.statistics import metric_named
 
 
 def expected(model, ids, source=None):
@@ -66,10 +66,13 @@ def test_bleus_tokenizer_suits_the_script_or_the_user_is_advised(cli, tmp_path, 
 def test_sentence_counts_add_up_to_the_corpus_scores():
     references = [target for _, target in demo_pairs("test")[:20]]
     hypotheses = [line.replace("der ", "") for line in references]
-    for name, counts in sentence_counts(hypotheses, references, "13a").items():
-        assert METRICS[name](np.sum(counts, 0)) == pytest.approx(
-            translation_scores(hypotheses, references, "13a")[name]
-        )
+    sentences = [
+        {"hypothesis": hypothesis, "reference": reference, "bleu_tokenizer": "13a"}
+        for hypothesis, reference in zip(hypotheses, references, strict=True)
+    ]
+    for name, metric in ((name, metric_named(name)) for name in ("bleu", "chrf")):
+        expected = translation_scores(hypotheses, references, "13a")[name]
+        assert metric(np.sum(metric.counts(sentences, {}), 0)) == pytest.approx(expected)
 
 
 def test_a_translations_score_includes_its_end_token(translator):
