@@ -31,7 +31,9 @@ def test_a_fault_is_caught_by_the_property_that_it_breaks(kind, name, broken, wh
 
 def test_the_command_exits_with_2_and_names_the_property_and_the_line(cli):
     output = cli("check", f"--plugin={FAULTY}", "--only=optimizer.uphill,schedule.cosine", "--json", status=2)
-    assert re.search(r"optimizer 'uphill' \(.*faulty.py, line \d+\) fails 'descent'", output.err)
+    assert re.search(
+        r"optimizer 'uphill' \(.*faulty.py, line \d+\) fails 'descent': the loss does not fall", output.err
+    )
     assert [one["passed"] for one in json.loads(output.out)["components"]] == [False, True]
 
 
@@ -41,7 +43,7 @@ def test_the_command_exits_with_2_and_names_the_property_and_the_line(cli):
     [
         "--only=mlp.experts",
         "--only=attention.linear",
-        "--only=optimizer.lion,schedule.halving",
+        "--only=optimizer.lion,optimizer.sign,objective.plain,schedule.halving",
         "--only=block.abreast --model.positions=stretched --model.norm=tanh --model.activation=leaky",
     ],
 )

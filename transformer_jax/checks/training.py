@@ -66,7 +66,7 @@ def _distance(parameters: Parameters) -> jax.Array:
     return sum((jnp.sum((x - 0.5) ** 2) for x in jax.tree.leaves(parameters)), jnp.zeros(()))
 
 
-def _descent(subject: Subject, shared_out: bool, rate: jax.Array) -> Parameters:
+def _descent(subject: Subject, shared_out: bool, start: Parameters, rate: jax.Array) -> Parameters:
     """Ten steps down a bowl. The state is made at another rate, as it is under a warm-up."""
     config, recipe = subject.config, jax.tree.map(jnp.asarray, recipe_of(subject.config))
 
@@ -76,14 +76,13 @@ def _descent(subject: Subject, shared_out: bool, rate: jax.Array) -> Parameters:
         updates, state = optimizer.update(jax.grad(_distance)(parameters), state, parameters)
         return (optax.apply_updates(parameters, updates), state), None
 
-    start = jax.tree.map(jnp.asarray, subject.parameters)
     return jax.lax.scan(step, (start, make_optimizer(config, jnp.float32(1e-5), recipe).init(start)), length=10)[0][0]
 
 
 @functools.lru_cache(maxsize=1)
 def _descents(subject: Subject) -> list[Parameters]:
     descend = jax.jit(functools.partial(_descent, subject, False))
-    return [jax.device_get(descend(np.float32(rate))) for rate in _RATES]
+    return [jax.device_get(descend(subject.parameters, np.float32(rate))) for rate in _RATES]
 
 
 def descent(subject: Subject) -> str:
@@ -103,7 +102,8 @@ def rate(subject: Subject) -> str:
 
 def shared_optimizer(subject: Subject) -> str:
     rates = np.full(min(2, jax.local_device_count()), _RATES[0], np.float32)
-    found = flatten(jax.device_get(jax.pmap(functools.partial(_descent, subject, True), "data")(rates)))
+    descend = jax.pmap(functools.partial(_descent, subject, True), "data", in_axes=(None, 0))
+    found = flatten(jax.device_get(descend(subject.parameters, rates)))
     _require_close(found, flatten(_descents(subject)[0]), "on two devices")
     return ""
 
