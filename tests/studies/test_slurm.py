@@ -80,8 +80,8 @@ def slurm(monkeypatch):
                 daemon.wait()
 
 
-def test_a_preempted_study_is_requeued_and_ends_like_a_local_one(slurm, small, cli, tmp_path):
-    command = ["ablate", *as_flags(small), "--vary=train.learning_rate=0.02", "--seeds=1", "--train.steps=300"]
+def test_a_study_that_is_preempted_and_times_out_is_requeued_and_ends_like_a_local_one(slurm, small, cli, tmp_path):
+    command = ["ablate", *as_flags(small), "--vary=train.learning_rate=0.02", "--seeds=1", "--train.steps=600"]
     command += ["--train.checkpoint_every=0", "--train.eval_every=0", "--json"]
     on_slurm = [*command, f"--workdir={tmp_path}/study", "--launcher=slurm", "--jobs=1"]
     assert "invalid partition" in finish(start(*on_slurm, "--slurm=partition=none"), 2)[1].lower()
@@ -93,10 +93,12 @@ def test_a_preempted_study_is_requeued_and_ends_like_a_local_one(slurm, small, c
         listening = {x.laddr.ip for one in ours for x in one.net_connections() if x.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
         assert said("sbatch", "--partition=high", "--cpus-per-task=2", "--output=/dev/null", "--wrap=sleep 1")
-        report = json.loads(finish(study, timeout=280)[0])
+        wait_until(lambda: any(len(metrics(run)) > 3 for run in tmp_path.glob("study/runs/learning*/*")), study)
+        said("scancel", "--signal=USR2", "--name=ablate")  # What Slurm sends before a time limit.
+        report = json.loads(finish(study, timeout=400)[0])
     finally:
         study.kill()
-    assert "Resuming from step" in (tmp_path / "study/runs/baseline/seed-0/train.log").read_text()
-    assert "Restarts=1" in said("scontrol", "show", "job")
+    assert ["Resuming from step" in log.read_text() for log in tmp_path.glob("study/runs/*/*/train.log")] == [True] * 2
+    assert "Restarts=2" in said("scontrol", "show", "job")
     local = json.loads(cli(*command, f"--workdir={tmp_path}/local", "--jobs=1").out)
     assert [row["metrics"] for row in report["variants"]] == [row["metrics"] for row in local["variants"]]

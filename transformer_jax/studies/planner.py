@@ -96,6 +96,9 @@ def _match_time(study: Study, plan: Plan, baseline: Arm, result_of: ResultOf) ->
     if any(result["status"] != "done" for result in results.values()):
         return False
     mine, theirs = (result["seconds"] for result in results.values())
+    if not (mine and theirs):
+        plan.failure = {"status": "crashed", "reason": "No speed was measured. Delete the folders runs/*/timing."}
+        return False
     plan.matched = budgets.matched_steps(plan.arm, baseline, mine / theirs)
     return True
 

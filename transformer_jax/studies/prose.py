@@ -14,6 +14,7 @@ from transformer_jax.studies.survey import SEARCH_LIMIT
 from transformer_jax.studies.wording import counted, listed
 
 MANY_EPOCHS = 4
+_MUON_DECAY_FOLLOWS = {"model.d_ff", "model.d_model", "train.muon_rate_ratio"}
 
 _TRENDS = {
     "grows": "Its multiplier grows with size.",
@@ -106,6 +107,13 @@ def cautions(report: Report) -> list[str]:
                     "the values tried. A better one may lie beyond it."
                 )
     said += [*unequal_budgets(rows), *repeated_data([row for _, row in every])]
+    reshapes = any(row["changes"].keys() & _MUON_DECAY_FOLLOWS or "model.d_ff" in row["matched"] for row in rows)
+    is_scaled = report["baseline"].get("components", {}).get("muon.decay") == "scaled"
+    if reshapes and is_scaled and report["baseline"]["train"]["weight_decay"]:
+        said.append(
+            "Muon's weight decay grows with a matrix's shape and with train.muon_rate_ratio, so some variants also "
+            "differ in their decay. --muon.decay=independent keeps it the same."
+        )
     if len(report["packages"]) > 1:
         said.append(
             f"This table mixes runs made by {len(report['packages'])} different versions of the package's code"

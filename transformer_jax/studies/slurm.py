@@ -28,7 +28,7 @@ from transformer_jax.training.stopping import stop_requests
 logger = logging.getLogger(__name__)
 
 DEFAULT_JOBS = 16
-_POLL_SECONDS, _MOST_TIMEOUTS = 5, 1000
+_POLL_SECONDS, _MINUTES, _MOST_TIMEOUTS = 5, 120, 1000
 
 
 @dataclasses.dataclass
@@ -72,7 +72,7 @@ def _submit(job: _Job, count: int, options: dict[str, Any], logs: epath.Path) ->
 
     executor = submitit.SlurmExecutor(os.fspath(logs), max_num_timeout=_MOST_TIMEOUTS)
     extra = {"requeue": True} | {name.replace("-", "_"): value for name, value in options.items()}
-    executor.update_parameters(job_name="ablate", time=None, array_parallelism=count, additional_parameters=extra)
+    executor.update_parameters(job_name="ablate", time=_MINUTES, array_parallelism=count, additional_parameters=extra)
     try:
         return executor.submit_array([job] * count)[0].job_id.partition("_")[0]
     except FailedJobError as error:
