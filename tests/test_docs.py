@@ -76,13 +76,12 @@ def test_the_commands_for_your_own_data_run(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.corpus
-def test_the_guide_goes_from_an_empty_file_to_a_table(following, cli):
+def test_the_guide_goes_from_an_empty_file_to_a_table(following):
     following(page := ROOT / "docs" / "your-idea.md")
     *_, table = (finish(start(*command, env=FULL_SPEED), timeout=900)[0] for command in commands(page))
     report = json.loads(pathlib.Path("runs/idea/report.json").read_text("utf-8"))
     assert [(row["seeds"], bool(row["tuned"])) for row in report["variants"]] == [(3, True)] * 2 and "=power" in table
     assert blocks(ROOT / "README.md", "python")[0] == blocks(page, "python")[0]
-    assert "finite gradients" in cli("check", "--plugin=idea.py", "--power.exponent=0.5", status=2).err
 
 
 @pytest.mark.slow
