@@ -86,7 +86,7 @@ def declare(
 
 def parameter(module: nn.Module, name: str, initializer: Callable[..., Any], shape: tuple[int, ...]) -> Any:
     """`module.param`, sooner. That traces the initializer at every use, for the shape: a third of a model's tracing."""
-    value = module.get_variable("params", name)
+    value: Any = module.get_variable("params", name)
     return value if getattr(value, "shape", None) == shape else module.param(name, initializer, shape)
 
 
