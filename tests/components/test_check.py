@@ -59,3 +59,7 @@ def test_the_examples_are_short_and_import_only_the_public_api():
             "transformer_jax",
             "transformer_jax.config",
         }
+
+
+def test_a_metric_is_checked_too(cli):
+    assert "Lower is better" in cli("check", "--only=metric.bleu,metric.perplexity").out
