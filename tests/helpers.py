@@ -141,14 +141,26 @@ def assert_same_run(folder, other, step):
 _T5 = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "biases": False, "d_k": 6, "d_v": 6}
 _T5 |= {"attention_scale": False, "embedding_scale": False, "encoder_layers": 2}
 _DECODER = {"encoder_layers": 0, "norm_placement": "pre", "embedding_scale": False}
+_LLAMA = _DECODER | {"positions": "rotary", "sinusoid_layout": "split", "norm": "rms", "activation": "swiglu"}
+_LLAMA |= {"biases": False, "num_kv_heads": 2, "tie_embeddings": False, "position_base": 500.0}
+_GEMMA = {"dot_product.score_cap": 1.5, "dot_product.score_scale": 9**-0.5}
 FAMILIES = {
     "marian": {},
     "t5": _T5 | {"output_scale": 0.25},
     "t5 v1.1": _T5 | {"activation": "geglu_tanh", "tie_embeddings": False},
     "gpt2": _DECODER | {"positions": "learned", "activation": "gelu_tanh"},
-    "llama": _DECODER
-    | {"positions": "rotary", "sinusoid_layout": "split", "norm": "rms", "activation": "swiglu", "biases": False}
-    | {"num_kv_heads": 2, "tie_embeddings": False, "position_base": 500.0},
+    "llama": _LLAMA,
+    "llama yarn": _LLAMA | {"positions": "rotary_yarn", "settings": {"rotary_yarn.length": 16}},
+    "mistral": _LLAMA | {"window": 3},
+    "mixtral": _LLAMA | {"mlp": "moe", "settings": {"moe.count": 3}},
+    "qwen2": _LLAMA | {"window": "0/3", "settings": {"dot_product.qkv_biases": True}},
+    "qwen3": _LLAMA | {"qk_norm": True, "d_k": 6, "d_v": 6},
+    "gemma2": _LLAMA
+    | {"norm_placement": "sandwich", "embedding_scale": True, "logit_cap": 2.0, "window": "3/0", "settings": _GEMMA},
+    "smollm3": _LLAMA | {"positions": "none/rotary"},
+    "gpt_neox": _DECODER
+    | {"positions": "rotary", "sinusoid_layout": "split", "block": "parallel_residual", "activation": "gelu"}
+    | {"tie_embeddings": False, "settings": {"rotary.share": 0.5}},
 }
 
 

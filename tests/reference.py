@@ -7,6 +7,7 @@ import numpy as np
 
 FUNCTIONS = {
     "relu": lambda x: np.maximum(x, 0),
+    "squared_relu": lambda x: np.where(x > 0, x * x, 0),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -26,13 +27,33 @@ def sinusoid(c, pos):
     return encoding
 
 
+def rate(c, i, width):
+    """Of pair i, in radians a position."""
+    usual, own = c.position_base ** (-2 * i / width), lambda name: c.settings[f"{c.positions}.{name}"]
+    if c.positions == "rotary":
+        return usual
+    if c.positions == "rotary_linear":
+        return usual / own("factor")
+    if c.positions == "rotary_llama3":
+        kept = np.interp(own("length") * usual / math.tau, [own("low_turns"), own("high_turns")], [0, 1])
+    else:
+        fast, slow = (
+            width * math.log(own("length") / own(n) / math.tau) / (2 * math.log(c.position_base))
+            for n in ("high_turns", "low_turns")
+        )
+        kept = np.interp(i, [max(0, math.floor(fast)), min(width - 1, math.ceil(slow))], [1, 0])
+    return kept * usual + (1 - kept) * usual / own("factor")
+
+
 def rotary(c, x):
-    x, width = x.copy(), x.shape[1]
+    if not c.positions.startswith("rotary"):
+        return x
+    x, width = x.copy(), int(x.shape[1] * c.settings.get("rotary.share", 1))
     for pos in range(len(x)):
         for i in range(width // 2):
-            z = complex(*x[pos, pair(c, i, width)]) * np.exp(1j * pos / c.position_base ** (2 * i / width))
+            z = complex(*x[pos, pair(c, i, width)]) * np.exp(1j * pos * rate(c, i, width))
             x[pos, pair(c, i, width)] = z.real, z.imag
-    return x
+    return x * (1 + 0.1 * math.log(c.settings.get("rotary_yarn.factor", 1)))
 
 
 def bucket(c, i, j, causal):
@@ -63,31 +84,74 @@ def norm(c, p, x):
     )
 
 
-def attention(c, p, x, memory, causal, table):
-    own, groups, heads = memory is None, c.num_kv_heads or c.num_heads, []
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def capped(x, cap):
+    return cap * np.tanh(x / cap) if cap else x
+
+
+def heads_of(c, p, x, memory, tokens, first):
+    """Each head's queries, keys and values. `first` remembers the values of the first layer."""
+    own, groups = memory is None, c.num_kv_heads or c.num_heads
     queries = np.split(linear(p["query"], x), c.num_heads, axis=1)
+    if own and c.attention == "latent":
+        rank, turned = c.d_model // 2, queries[0].shape[1] // 2
+        down = linear(p["down"], x)
+        for q, up in zip(
+            queries, np.split(norm(c, p["latent_norm"], down[:, :rank]) @ p["up"], c.num_heads, 1), strict=True
+        ):
+            k, v = np.split(up, [q.shape[1] - turned], axis=1)
+            yield np.hstack([q[:, :-turned], rotary(c, q[:, -turned:])]), np.hstack([k, rotary(c, down[:, rank:])]), v
+        return
     keys, values = (np.split(linear(p[name], x if own else memory), groups, axis=1) for name in ("key", "value"))
+    others = {"with_first_values": first.setdefault("values", values)}
+    others["with_embeddings"] = np.split(p["value_table"][tokens], groups, axis=1) if "value_table" in p else None
+    for name in filter(p.get, others):
+        shares = sigmoid(linear(p[name]["share"], x)).T[..., None]
+        values = [s * v + (1 - s) * other for s, v, other in zip(shares, values, others[name], strict=True)]
     for head, q in enumerate(queries):
         k, v = keys[head * groups // c.num_heads], values[head * groups // c.num_heads]
         if c.qk_norm:
             q, k = norm(c, p["query_norm"], q), norm(c, p["key_norm"], k)
-        if own and c.positions == "rotary":
-            q, k = rotary(c, q), rotary(c, k)
-        scores = q @ k.T / (math.sqrt(q.shape[1]) if c.attention_scale else 1)
+        yield (rotary(c, q), rotary(c, k), v) if own else (q, k, v)
+
+
+def attention(c, p, x, memory, causal, table, tokens, first):
+    own, heads = memory is None, []
+    for head, (q, k, v) in enumerate(heads_of(c, p, x, memory, tokens, first)):
+        usual = (8 / q.shape[1] if c.mup_width else 1 / math.sqrt(q.shape[1])) if c.attention_scale else 1
+        scores = q @ k.T * (own and c.settings.get("dot_product.score_scale") or usual)  # noqa: RUF021
+        scores = capped(scores, own and c.settings.get("dot_product.score_cap"))
         for i, j in np.ndindex(scores.shape) if own else []:
             if (causal and j > i) or (c.window and abs(i - j) >= c.window):
                 scores[i, j] = -np.inf
             elif c.positions in BIASES:
                 scores[i, j] += BIASES[c.positions](c, table, head, i, j, causal)
-        exponentials = np.exp(scores - scores.max(1, keepdims=True))
-        heads.append(exponentials / exponentials.sum(1, keepdims=True) @ v)
+        sink = np.exp(p["sink"][head]) if "sink" in p else 0
+        heads.append(np.exp(scores) / (np.exp(scores).sum(1, keepdims=True) + sink) @ v)
+        if "output_gate" in p:
+            heads[-1] *= np.split(sigmoid(linear(p["output_gate"], x)), c.num_heads, axis=1)[head]
     return linear(p["output"], np.concatenate(heads, axis=1))
 
 
-def feed_forward(c, p, x):
+def dense(c, p, x):
     if c.activation in GATED:
         return linear(p["down"], FUNCTIONS[GATED[c.activation]](linear(p["gate"], x)) * linear(p["up"], x))
     return linear(p["down"], FUNCTIONS[c.activation](linear(p["up"], x)))
+
+
+def experts(c, p, x):
+    y = dense(c, p["shared_experts"], x) if c.settings["moe.shared"] else np.zeros_like(x)
+    for place, odds in enumerate(np.exp(linear(p["router"], x))):
+        chosen = np.argsort(-odds)[: c.settings["moe.chosen"]]
+        for number in chosen:
+            one = {name: {"kernel": p[name][number]} for name in ("up", "gate", "down") if name in p}
+            y[place] += (
+                odds[number] / (odds[chosen] if c.settings["moe.normalise"] else odds).sum() * dense(c, one, x[place])
+            )
+    return y
 
 
 def select(tree, index):
@@ -101,7 +165,7 @@ def at_layer(c, index):
         parts = value.split("/") if isinstance(value, str) else [value]
         return type(getattr(type(c), name))(parts[index % len(parts)])
 
-    return types.SimpleNamespace(**{name: pick(name, value) for name, value in c.to_dict().items()})
+    return types.SimpleNamespace(settings=dict(c.settings), **{n: pick(n, value) for n, value in c.to_dict().items()})
 
 
 def layer_parameters(whole, p, index):
@@ -114,32 +178,37 @@ def layer_parameters(whole, p, index):
 
 def stack(whole, parameters, name, tokens, memory=None):
     c, p, causal = at_layer(whole, 0), parameters[name], name == "decoder"
-    x = parameters["tokens"][tokens] * (math.sqrt(c.d_model) if c.embedding_scale else 1)
+    x = parameters["tokens"][tokens] * (math.sqrt(c.mup_width or c.d_model) if c.embedding_scale else 1)
     if c.positions == "sinusoidal":
         x = x + [sinusoid(c, pos) for pos in range(len(tokens))]
     if c.positions == "learned":
         x = x + p["positions"][: len(tokens)]
     sublayers = ["self_attention"] + ["cross_attention"] * (memory is not None) + ["feed_forward"] * c.feed_forward
-    for index in range(c.decoder_layers if causal else c.encoder_layers):
+    depth, inputs, first = c.decoder_layers if causal else c.encoder_layers, [], {}
+    for index in range(depth):
         c, layer = at_layer(whole, index), layer_parameters(whole, p, index)
-        for sublayer in sublayers:
-            y = norm(c, layer[f"{sublayer}_norm"], x) if c.norm_placement == "pre" else x
-            if sublayer == "feed_forward":
-                y = feed_forward(c, layer[sublayer], y)
-            else:
-                y = attention(
-                    c, layer[sublayer], y, memory if sublayer == "cross_attention" else None, causal, p.get("positions")
-                )
-            x = x + y if c.residual else y
-            x = norm(c, layer[f"{sublayer}_norm"], x) if c.norm_placement == "post" else x
-    has_final_norm = c.final_norm == "on" or (c.final_norm == "auto" and c.norm_placement == "pre")
+        inputs.append(x)
+        if c.block == "skips" and depth - 1 - index < index:
+            x = x + layer["skip"] * inputs[depth - 1 - index]
+        for group in [sublayers] if c.block == "parallel_residual" else [[one] for one in sublayers]:
+            total = x if c.residual else 0
+            for one in group:
+                y = x if c.norm_placement == "post" else norm(c, layer[f"{one}_norm"], x)
+                if one == "feed_forward":
+                    y = {"dense": dense, "moe": experts}[c.mlp](c, layer[one], y)
+                else:
+                    seen = memory if one == "cross_attention" else None
+                    y = attention(c, layer[one], y, seen, causal, p.get("positions"), tokens, first)
+                total = total + (norm(c, layer[f"{one}_output_norm"], y) if c.norm_placement == "sandwich" else y)
+            x = norm(c, layer.get("sum_norm") or layer[f"{one}_norm"], total) if c.norm_placement == "post" else total
+    has_final_norm = c.final_norm == "on" or (c.final_norm == "auto" and c.norm_placement != "post")
     return norm(c, p["final_norm"], x) if has_final_norm else x
 
 
 def logits(c, parameters, target, source=None):
     parameters = select(parameters, ...)
     memory = stack(c, parameters, "encoder", source) if c.encoder_layers else None
-    hidden = stack(c, parameters, "decoder", target, memory) * c.output_scale
-    return hidden @ parameters["tokens" if c.tie_embeddings else "logits"].T + (
-        parameters["bias"] if c.output_bias else 0
+    hidden = stack(c, parameters, "decoder", target, memory) * c.output_scale * (c.mup_width or c.d_model) / c.d_model
+    return capped(
+        hidden @ parameters["tokens" if c.tie_embeddings else "logits"].T + parameters.get("bias", 0), c.logit_cap
     )

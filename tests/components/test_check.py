@@ -43,7 +43,7 @@ def test_the_command_exits_with_2_and_names_the_property_and_the_line(cli):
     [
         "--only=mlp.experts",
         "--only=attention.linear",
-        "--only=optimizer.lion,optimizer.sign,objective.plain,schedule.halving",
+        "--only=optimizer.nadamw,optimizer.sign,objective.plain,schedule.halving",
         "--only=block.abreast --model.positions=stretched --model.norm=tanh --model.activation=leaky",
     ],
 )
@@ -63,3 +63,19 @@ def test_the_examples_are_short_and_import_only_the_public_api():
 
 def test_a_metric_is_checked_too(cli):
     assert "Lower is better" in cli("check", "--only=metric.bleu,metric.perplexity").out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--only=mlp.moe --moe.shared=1 --model.activation=squared_relu --model.block=parallel_residual",
+        "--only=attention.latent --model.positions=rotary_yarn --model.norm_placement=sandwich --model.mup_width=8",
+        "--only=block.skips --dot_product.value_residual --dot_product.value_embeddings --dot_product.sinks "
+        "--dot_product.gate=head --dot_product.score_cap=2 --model.logit_cap=3 --cross_entropy.z_loss=0.01",
+        "--only=optimizer.lion,optimizer.adafactor,optimizer.schedule_free,schedule.wsd",
+    ],
+    ids=lambda flags: flags.split()[0],
+)
+def test_a_built_in_component_has_every_property(cli, flags):
+    assert "FAILED" not in cli("check", *flags.split()).out

@@ -60,7 +60,7 @@ def test_muon_orthogonalises_each_experts_matrix():
     [
         ({"train.optimizer": "muon"}, 3 * 2),
         ({"train.optimizer": "muon", "muon.decay": "independent"}, 1),
-        ({"train.optimizer": "lion"}, 1),
+        ({"train.optimizer": "nadamw"}, 1),
     ],
 )
 def test_decay_goes_by_role_and_muons_may_be_independent_of_shape_and_ratio(settings, on_widening):

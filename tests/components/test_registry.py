@@ -4,12 +4,14 @@ import textwrap
 
 import pytest
 
-from tests.helpers import IDEAS, finish, start
+from tests.helpers import IDEAS, finish, random_bundle, start
 from transformer_jax import components
 from transformer_jax.config import Config, ModelConfig, UserError, preset, registry
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.config.signatures import REQUIRED, arguments_of
 from transformer_jax.model import count_parameters
+from transformer_jax.storage.loading import load_bundle
+from transformer_jax.storage.native import export_native
 
 pytestmark = pytest.mark.usefixtures("plugged")
 HEAD = "from transformer_jax import components\n"
@@ -65,7 +67,8 @@ def test_settings_are_stored_with_their_defaults_and_leave_with_their_component(
     config = preset("demo").override({"model.mlp": "dense/narrow", "model.activation": "leaky", "leaky.slope": "0/.5"})
     own = {"leaky.slope": "0.0/0.5", "narrow.width": 16, "muon.decay": "scaled"}
     assert (
-        config.to_dict()["components"] == own and Config.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+        config.to_dict()["components"].items() >= own.items()
+        and Config.from_dict(json.loads(json.dumps(config.to_dict()))) == config
     )
     assert dict(config.model.layer(1).settings)["leaky.slope"] == 0.5
     assert "narrow.width" not in config.override({"model.mlp": "dense"}).flat()
@@ -124,3 +127,18 @@ def test_running_a_notebook_cell_again_replaces_its_component_everywhere():
         counts.append(count_parameters(ModelConfig(0, 1, 8, 8, 1, vocab_size=8, norm="cell")))
         digests.add(registry.find("norm", "cell").plugin.digest)
     assert counts[1] - counts[0] == 4 and len(digests) == 2
+
+
+def test_a_later_built_in_gives_way_to_a_plugin_and_no_run_is_opened_with_the_other(tmp_path, monkeypatch, caplog):
+    export_native(random_bundle(activation="squared_relu"), tmp_path / "built-in")
+    (tmp_path / "idea.py").write_text(HEAD + 'components.register("activation", "squared_relu")(lambda x: x)')
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "_PLUGGED", {})
+        load_plugins([str(tmp_path / "idea.py")])
+        assert "takes the place" in caplog.text and registry.find("activation", "squared_relu").code(-3) == -3
+        export_native(random_bundle(activation="squared_relu"), tmp_path / "own")
+        with pytest.raises(UserError, match="trained with the built-in activation squared_relu"):
+            load_bundle(tmp_path / "built-in")
+    assert registry.find("activation", "squared_relu").code(-3) == 0
+    with pytest.raises(UserError, match="--plugin"):
+        load_bundle(tmp_path / "own")

@@ -147,9 +147,9 @@ def interrupt_at(monkeypatch, when):
     [
         {"model__mlp": "experts", "train__optimizer": "muon"},
         {"model__attention": "linear", "train__optimizer": "noisy"},
-        {"train__optimizer": "lion", "train__weight_decay": 0.1},
+        {"train__optimizer": "nadamw", "train__weight_decay": 0.1},
     ],
-    ids=["experts", "linear", "lion"],
+    ids=["experts", "linear", "nadamw"],
 )
 def test_an_example_trains_alike_under_pmap_and_fsdp_resumes_bit_for_bit_and_decodes(
     plugged, tiny, tmp_path, monkeypatch, changes
@@ -171,7 +171,7 @@ def test_an_example_trains_alike_under_pmap_and_fsdp_resumes_bit_for_bit_and_dec
 @pytest.mark.slow
 def test_the_examples_appear_in_a_table(tiny, tmp_path):
     plugins = [f"--plugin={path}" for path in EXAMPLES.glob("*.py")]
-    vary = ["model.mlp=experts", "model.attention=linear", "train.optimizer=lion"]
+    vary = ["model.mlp=experts", "model.attention=linear", "train.optimizer=nadamw"]
     flags = [*as_flags(language(tiny, train__steps=5)), *(f"--vary={one}" for one in vary), "--seeds=1", "--json"]
     report = json.loads(finish(start("ablate", *plugins, *flags, f"--workdir={tmp_path}"), timeout=600)[0])
     scores = {row["name"]: row["metrics"]["bits_per_byte"]["mean"] for row in report["variants"]}

@@ -69,3 +69,30 @@ def test_a_pattern_leaves_the_layout_and_the_initial_weights_of_other_layers_alo
     np.testing.assert_array_equal(mixed[name], plain[name][:2])
     assert mixed[name.replace("layers", "layers_1")].shape == (1, 16, 8)
     assert parameter_shapes(small_model(window="4/0")) == parameter_shapes(small_model())
+
+
+@pytest.mark.parametrize("window", [0, pytest.param("2/0", marks=pytest.mark.slow)])
+def test_what_early_layers_hand_on_reaches_late_ones_under_a_scan_too(window):
+    changes = {"block": "skips", "window": window, "settings": {"dot_product.value_residual": True}}
+
+    def gradients(**speed):
+        config = small_model(encoder_layers=0, decoder_layers=5, **changes, **speed)
+
+        def loss(parameters):
+            return (
+                Transformer(config).apply(to_variables(parameters, config), Sequences.from_lists([[2, 7, 8]])) ** 2
+            ).mean()
+
+        return jax.jit(jax.grad(loss))(random_parameters(config))
+
+    scanned = gradients(scan_layers=True, remat=True)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), gradients(), scanned)
+
+
+@pytest.mark.parametrize("scan_layers", [False, True])
+def test_a_layer_cannot_take_from_a_first_layer_that_hands_on_nothing(scan_layers):
+    config = small_model(encoder_layers=0, scan_layers=scan_layers, settings={"dot_product.value_residual": "off/on"})
+    with pytest.raises(UserError, match="hands on none"):
+        jax.eval_shape(
+            Transformer(config).apply, to_variables(random_parameters(config), config), Sequences.from_lists([[2]])
+        )

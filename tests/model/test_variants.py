@@ -39,6 +39,8 @@ VARIANTS = [
     {"norm_epsilon": 0.1},
     {"output_scale": 0.5},
     {"position_base": 50.0},
+    {"logit_cap": 2.0},
+    {"mup_width": 4},
     # Of several changes, the last is the one that must make a difference.
     {"encoder_layers": 0, "decoder_layers": 1, "residual": False},
     {"norm_placement": "pre", "final_norm": "off"},
@@ -54,12 +56,35 @@ VARIANTS = [
         "sinusoid_layout": "split",
     },
 ]
+# Of a component's own settings, the last must make a difference too.
+LANGUAGE = {"encoder_layers": 0, "norm_placement": "pre"}
+VARIANTS += [
+    LANGUAGE | {"biases": False, "num_kv_heads": 2, "settings": {f"dot_product.{name}": value}}
+    for name, value in [
+        *dict.fromkeys(["qkv_biases", "sinks", "value_residual", "value_embeddings"], True).items(),
+        *[("score_cap", 0.5), ("score_scale", 0.9), ("gate", "head"), ("gate", "element")],
+    ]
+] + [
+    LANGUAGE | {"positions": "rotary", "settings": {"rotary.share": 0.5}},
+    LANGUAGE | {"positions": "rotary_llama3", "settings": {"rotary_llama3.length": 16}},
+    LANGUAGE | {"positions": "rotary_yarn", "d_k": 8, "settings": {"rotary_yarn.length": 16}},
+    LANGUAGE | {"positions": "rotary", "attention": "latent"},
+    LANGUAGE | {"decoder_layers": 5, "block": "skips"},
+    LANGUAGE | {"mlp": "moe", "activation": "swiglu", "settings": {"moe.count": 3, "moe.shared": 1}},
+    LANGUAGE | {"mlp": "moe", "settings": {"moe.chosen": 1, "moe.normalise": False}},
+]
 SOURCES, TARGETS = [[3, 0, 7, 9, 22, 5, 1], [8, 8, 4]], [[2, 5, 0, 11, 6, 6, 17, 4], [2, 19, 3, 10]]
 
 
 def marked(changes):
     """The quick tests take the position schemes and the mixtures of several changes."""
-    return pytest.param(changes, marks=() if len(changes) > 1 or "positions" in changes else pytest.mark.slow)
+    is_quick = len(changes) > 1 or "_" not in changes.get("positions", "_")
+    return pytest.param(changes, marks=() if is_quick else pytest.mark.slow)
+
+
+def less_the_last(changes):
+    *others, (name, value) = changes.items()
+    return dict(others) | ({name: dict(list(value.items())[:-1])} if name == "settings" else {})
 
 
 def rows(first, second, later):
@@ -117,4 +142,4 @@ def test_variant_is_right_causal_and_unmoved_by_padding_packing_and_caching(chan
     close(from_cache[0], first[:8], err_msg="cache")
     close(from_cache[1, :4], second[:4], err_msg="cache")
     if changes:
-        assert abs(forward(small_model(**dict(list(changes.items())[:-1])))[0, :8] - first[:8]).max() > 1e-4
+        assert abs(forward(small_model(**less_the_last(changes)))[0, :8] - first[:8]).max() > 1e-4

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import random_parameters, small_model
 from transformer_jax.model import Sequences, Transformer, to_variables
-from transformer_jax.model.attention import kernel_obstacle
+from transformer_jax.model.fusing import kernel_obstacle
 
 
 def packed(*rows):

@@ -25,7 +25,7 @@ def loss_and_gradients(**settings):
     config = Config(model, DataConfig(max_length=50), TrainConfig(batch_tokens=150))
     config = config.override({name.replace("__", "."): value for name, value in settings.items()})
     strategy = choose_strategy(config, devices.start(config.parallel))
-    steps, parameters = Steps.fitted(config, strategy), random_parameters(model)
+    steps, parameters = Steps.fitted(config, strategy), random_parameters(config.model)
     (batch,) = evaluation_batches(PairRows(TARGETS, 50, 2, SOURCES), 3, steps.layout[strategy.local_shards])
     step = strategy.compile(lambda p, batch, total: (None, steps.loss_and_gradients(p, 0, 1, batch, total)))
     placed = jax.tree.map(

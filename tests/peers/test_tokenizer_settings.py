@@ -20,7 +20,7 @@ TEXTS = [
     " the  cat , it isn 't  12 ! ",
     "a<new> b <new>c<|endoftext|> a</s>b <s> c <extra_id_1> d",
 ]
-TEXTS += ["a\n\n12 ", "<mark>a <mark> a"]
+TEXTS += ["a\n\n12 ", "e\u0301 IT'S", "<mark>a <mark> a"]
 NEW = {"content": "<new>", "lstrip": True, "rstrip": True, "normalized": False, "single_word": False, "special": True}
 
 
@@ -60,6 +60,12 @@ def sources(tmp_path_factory):
         "plain model": ("llama", llama),
         "llama model": ("llama", marked | named),
         "llama json": ("llama", saved(transformers.LlamaTokenizer, llama) | named),
+        "qwen2 merges": ("qwen2", {path.name: path.read_bytes() for path in folder.iterdir()}),
+        "qwen2 called llama": ("qwen2", {"tokenizer.json": byte_level.to_str().encode()} | named),
+        "qwen3 json": ("qwen3", {"tokenizer.json": byte_level.to_str().encode()}),
+        "neox json": ("gpt_neox", {"tokenizer.json": byte_level.to_str().encode()}),
+        "gemma json": ("gemma2", saved(transformers.LlamaTokenizer, llama)),
+        "mistral json": ("mistral", saved(transformers.LlamaTokenizer, llama) | named),
         "t5 model": ("t5", t5),
         "t5 json": ("t5", saved(transformers.T5Tokenizer, t5)),
     }

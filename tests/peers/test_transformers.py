@@ -39,7 +39,9 @@ def peer(name, translates):
     torch.set_grad_enabled(False)
     kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
-    return model, transformers.AutoTokenizer.from_pretrained(name)
+    # For qwen2, AutoTokenizer would put Qwen's rules in place of an export's own, as the export warns.
+    reader = transformers.PreTrainedTokenizerFast if model.config.model_type == "qwen2" else transformers.AutoTokenizer
+    return model, reader.from_pretrained(name)
 
 
 def picked(logits, labels):
@@ -84,7 +86,9 @@ def assert_same_trace(trace, output, attentions):
     np.testing.assert_allclose(trace["probabilities"], output.logits[0].softmax(-1), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+)
 def test_a_real_language_model_scores_generates_and_traces_alike(name):
     ours = transformer_jax.load(name)
     theirs, tokenizer = assert_same_language_model(ours, name, TEXTS)

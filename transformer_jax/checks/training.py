@@ -73,7 +73,9 @@ def _descent(subject: Subject, shared_out: bool, start: Parameters, rate: jax.Ar
     def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], None]:
         parameters, state = carry
         optimizer = make_optimizer(config, rate, recipe, shared_out)
-        updates, state = optimizer.update(jax.grad(_distance)(parameters), state, parameters)
+        updates, state = optimizer.update(
+            jax.grad(_distance)(optimizer.gradient_point(state, parameters)), state, parameters
+        )
         return (optax.apply_updates(parameters, updates), state), None
 
     return jax.lax.scan(step, (start, make_optimizer(config, jnp.float32(1e-5), recipe).init(start)), length=10)[0][0]

@@ -40,6 +40,8 @@ def _text(plan: dict[str, Any]) -> str:
     rows = [
         ("Parameters", f"{plan['parameters']:,}"),
         *((f"  {name}", f"{count:,}") for name, count in plan["parameters_by_component"].items()),
+        *[("Active for one token", f"{plan['active_parameters']:,}")]
+        * (plan["active_parameters"] < plan["parameters"]),
         ("FLOPs a token", f"{plan['flops_per_token']:.3g}"),
         ("Tokens in all", f"{plan['tokens']:.3g}"),
         (f"Hours on {plan['devices']} x {plan['chip']} at {plan['utilisation']:.0%}", f"{plan['hours']:,.2f}"),

@@ -12,6 +12,12 @@ def relu(x: Array) -> Array:
     return jax.nn.relu(x)
 
 
+@components.register("activation", "squared_relu")
+def squared_relu(x: Array) -> Array:
+    """max(0, x)² (So et al. 2021)."""
+    return jax.nn.relu(x) ** 2
+
+
 @components.register("activation", "gelu")
 def gelu(x: Array) -> Array:
     """x Φ(x) (Hendrycks and Gimpel 2016)."""

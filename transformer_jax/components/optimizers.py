@@ -7,16 +7,22 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
 from transformer_jax import components
+from transformer_jax.config.fields import require
 from transformer_jax.model.declarations import Declaration
 from transformer_jax.model.parameters import Parameters, flatten, unflatten
+from transformer_jax.training.optimizers import Optimizer
 
 
-def _decay(weight_decay: Array, decay_mask: Parameters) -> optax.GradientTransformation:
+def _decay(weight_decay: Array, decay_mask: Parameters, cautious: bool = False) -> optax.GradientTransformation:
+    """Cautious decay acts only where the step already shrinks the weight (Chen et al. 2025)."""
+
     def one(update: Array, value: Array, decays: bool) -> Array:
+        value = jnp.where(update * value >= 0, value, 0) if cautious else value
         return update + weight_decay * value if decays else update
 
     return optax.stateless(lambda updates, values: jax.tree.map(one, updates, values, _like(updates, decay_mask)))
@@ -41,12 +47,93 @@ def adam(learning_rate: Array, beta1: float, beta2: float, epsilon: float) -> op
 
 @components.register("optimizer", "adamw")
 def adamw(
-    learning_rate: Array, beta1: float, beta2: float, epsilon: float, weight_decay: Array, decay_mask: Parameters
+    learning_rate: Array,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    weight_decay: Array,
+    decay_mask: Parameters,
+    cautious: bool = False,
 ) -> optax.GradientTransformation:
-    """Adam with decoupled weight decay (Loshchilov and Hutter 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019).
+
+    Args:
+      cautious: a weight decays only in the steps that move it towards 0 anyway (Chen et al. 2025).
+    """
     moments = optax.scale_by_adam(beta1, beta2, epsilon)
-    direction = optax.named_chain(("moments", moments), ("decay", _decay(weight_decay, decay_mask)))
+    direction = optax.named_chain(("moments", moments), ("decay", _decay(weight_decay, decay_mask, cautious)))
     return _descending("adam", direction, learning_rate)
+
+
+@components.register("optimizer", "lion")
+def lion(
+    learning_rate: Array, weight_decay: Array, decay_mask: Parameters, b1: float = 0.9, b2: float = 0.99
+) -> optax.GradientTransformation:
+    """sign(b1 · m + (1 - b1) · gradient), with weight decay (Chen et al. 2023). It wants a lower rate than Adam.
+
+    Args:
+      b1: the share of the momentum m in the step.
+      b2: the decay of m.
+    """
+    direction = optax.named_chain(("moments", optax.scale_by_lion(b1, b2)), ("decay", _decay(weight_decay, decay_mask)))
+    return _descending("lion", direction, learning_rate)
+
+
+@components.register("optimizer", "adafactor")
+def adafactor(
+    learning_rate: Array,
+    weight_decay: Array,
+    decay_mask: Parameters,
+    declarations: Parameters,
+    least_factored: int = 128,
+) -> optax.GradientTransformation:
+    """Steps relative to a parameter's size, with second moments by row and column (Shazeer and Stern 2018).
+
+    Args:
+      least_factored: a matrix with a side below this keeps its whole second moment.
+    """
+    inner = optax.chain(optax.adafactor(min_dim_size_to_factor=least_factored), optax.scale(-1))
+
+    def by_layer(function: Callable[..., Any], *trees: Any) -> Any:
+        """Layers are stored together, but each has a size of its own."""
+
+        def one(declared: Declaration, *leaves: Any) -> Any:
+            return (jax.vmap(function) if declared.axes[:1] == ("layers",) else function)(*leaves)
+
+        return jax.tree.map(one, declarations, *trees)
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
+        both = by_layer(inner.update, gradients, state, parameters)
+        return jax.tree.map(lambda _, x: x[0], gradients, both), jax.tree.map(lambda _, x: x[1], gradients, both)
+
+    moments = optax.GradientTransformation(lambda params: by_layer(inner.init, params), update)
+    direction = optax.named_chain(("moments", moments), ("decay", _decay(weight_decay, decay_mask)))
+    return _descending("adafactor", direction, learning_rate)
+
+
+@components.register("optimizer", "schedule_free")
+def schedule_free(
+    learning_rate: Array, beta1: float, beta2: float, epsilon: float, weight_decay: Array, decay_mask: Parameters
+) -> Optimizer:
+    """Schedule-free AdamW (Defazio et al. 2024), which is meant for --train.schedule=constant.
+
+    The run's weights are the average x of the iterates z. Gradients are taken at y = β₁ x + (1 - β₁) z.
+    """
+    require(beta1 > 0, "The optimizer schedule_free cannot have train.beta1=0.", "Give a number such as 0.9.")
+    moments = optax.scale_by_rms(beta2, epsilon, eps_in_sqrt=False, bias_correction=True)
+    direction = optax.named_chain(("moments", moments), ("decay", _decay(weight_decay, decay_mask)))
+    inner = optax.contrib.schedule_free(_descending("adam", direction, learning_rate), learning_rate, beta1)
+
+    def gradient_point(state: Any, average: Any) -> Any:
+        return jax.tree.map(lambda x, z: beta1 * x + (1 - beta1) * z, average, state.z)
+
+    def update(gradients: Any, state: Any, average: Any) -> tuple[Any, Any]:
+        point = gradient_point(state, average)
+        updates, state = inner.update(gradients, state, point)
+        after = optax.contrib.schedule_free_eval_params(state, optax.apply_updates(point, updates))
+        return optax.tree.sub(after, average), state
+
+    return Optimizer(inner.init, update, gradient_point)
 
 
 def _orthogonal_momentum(declarations: Parameters, in_shares: Callable[..., Any]) -> optax.GradientTransformation:
@@ -82,21 +169,26 @@ def muon(
     decay_mask: Parameters,
     declarations: Parameters,
     in_shares: Callable[..., Any],
+    width_ratio: float,
     decay: Literal["scaled", "independent"] = "scaled",
+    cautious: bool = False,
 ) -> optax.GradientTransformation:
     """Orthogonalised momentum for matrices (Jordan et al. 2024), and AdamW for the rest.
 
     Args:
       decay: scaled: a matrix's weight decay grows with train.muon_rate_ratio and with its shape, as its step does.
         independent: it is the rate times train.weight_decay, as in AdamW. Use that when a study changes shapes.
+      cautious: a weight decays only in the steps that move it towards 0 anyway (Chen et al. 2025).
     """
+    if width_ratio != 1:  # An orthogonal step suits any width as it is, so μP's lower rate is undone.
+        learning_rate, weight_decay = learning_rate * width_ratio, weight_decay / width_ratio
 
     def lengthen(update: Array, declared: Declaration) -> Array:
         # An orthogonal update keeps its size only on the narrower side, so a widening matrix takes a longer step.
         _, inputs, outputs = declared.as_matrices
         return update * muon_rate_ratio * max(1, outputs / inputs) ** 0.5
 
-    decayed = "decay", _decay(weight_decay, decay_mask)
+    decayed = "decay", _decay(weight_decay, decay_mask, cautious)
     longer = "rate", optax.stateless(lambda updates, _: jax.tree.map(lengthen, updates, _like(updates, declarations)))
     then = (decayed, longer) if decay == "scaled" else (longer, decayed)
     rules = {

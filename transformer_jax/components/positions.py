@@ -1,4 +1,7 @@
-"""Position schemes. Each has one or more of `embed`, `rotate` and `bias`, as `Positions` describes them."""
+"""Position schemes. Each has one or more of `embed`, `rotate` and `bias`, as `Positions` describes them.
+
+The rotary ones are in `rotary.py`.
+"""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ from transformer_jax import components
 from transformer_jax.model.declarations import declare
 from transformer_jax.model.initializers import table_initializer
 from transformer_jax.model.positions import Positions
-from transformer_jax.ops.positions import alibi_slopes, relative_buckets, rotate, sinusoids
+from transformer_jax.ops.positions import alibi_slopes, relative_buckets, sinusoids
 
 
 @components.register("positions", "sinusoidal")
@@ -28,24 +31,14 @@ class Learned(Positions):
     """A learned vector for each position, added to the embeddings."""
 
     d_model: int
+    base_width: int
     max_positions: int
     init_scheme: str
 
     @nn.compact
     def embed(self, positions: Array) -> Array:
-        initializer = declare(table_initializer(self.init_scheme, self.d_model), "embedding", (None, "embed"))
+        initializer = declare(table_initializer(self.init_scheme, self.base_width), "embedding", (None, "embed"))
         return jnp.take(self.param("positions", initializer, (self.max_positions, self.d_model)), positions, axis=0)
-
-
-@components.register("positions", "rotary")
-class Rotary(Positions):
-    """Queries and keys turn by an angle that grows with the position (Su et al. 2021)."""
-
-    position_base: float
-    sinusoid_layout: str
-
-    def rotate(self, x: Array, positions: Array) -> Array:
-        return rotate(x, positions, self.position_base, self.sinusoid_layout)
 
 
 @components.register("positions", "alibi")
@@ -62,7 +55,7 @@ class Alibi(Positions):
 class Relative(Positions):
     """A learned bias for each head and bucket of distances (Raffel et al. 2020, section 2.1)."""
 
-    d_model: int
+    base_width: int
     num_heads: int
     relative_buckets: int
     relative_max_distance: int
@@ -70,7 +63,7 @@ class Relative(Positions):
 
     @nn.compact
     def bias(self, distances: Array, causal: bool) -> Array:
-        initializer = declare(table_initializer(self.init_scheme, self.d_model), "embedding", (None, None))
+        initializer = declare(table_initializer(self.init_scheme, self.base_width), "embedding", (None, None))
         table = self.param("positions", initializer, (self.relative_buckets, self.num_heads))
         buckets = relative_buckets(distances[:, 0], causal, self.relative_buckets, self.relative_max_distance)
         return jnp.moveaxis(jnp.take(table, buckets, axis=0), -1, 1)

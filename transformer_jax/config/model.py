@@ -62,9 +62,13 @@ class ModelConfig(Group):
     )
 
     norm: str = _layer("layer", "The normalisation.", kind="norm")
-    norm_placement: Literal["post", "pre"] = _layer("post", "After the residual sum, or before the sub-layer.")
+    norm_placement: Literal["post", "pre", "sandwich"] = _layer(
+        "post", "After the residual sum, before the sub-layer, or both before the sub-layer and after it."
+    )
     norm_epsilon: float = _layer(1e-5, "Added to the variance in a norm.", low=1e-30)
-    final_norm: Literal["auto", "on", "off"] = _whole("auto", "A norm after the last layer. auto: with pre-norm.")
+    final_norm: Literal["auto", "on", "off"] = _whole(
+        "auto", "A norm after the last layer. auto: unless norms are post."
+    )
     activation: str = _layer("relu", "Of the feed-forward block. The names with `glu` are gated.", kind="activation")
     window: int = _layer(0, "Self-attention sees only tokens fewer than this many places away. 0: no limit.")
     qk_norm: bool = _layer(False, "Normalise each head's queries and keys.")
@@ -81,9 +85,10 @@ class ModelConfig(Group):
     dropout: float = _dropout(0.1, "Dropout on sub-layer outputs and embedding sums.")
     attention_dropout: float = _dropout(0.0, "Dropout on attention weights.")
     activation_dropout: float = _dropout(0.0, "Dropout inside the feed-forward block.")
-    init: Literal["xavier", "compensated", "gpt2"] = setting(
+    init: Literal["xavier", "compensated", "gpt2", "zero_outputs"] = setting(
         "xavier",
-        "Initial weights. compensated: xavier, with each scale that is switched off folded into them.",
+        "Initial weights. compensated: xavier, with each scale that is switched off folded into them. "
+        "zero_outputs: xavier, but the projections that write to the residual stream start at 0.",
         inherited=True,
     )
 
@@ -99,6 +104,8 @@ class ModelConfig(Group):
     attention: str = _layer("dot_product", "Self-attention. Cross-attention is always dot_product.", kind="attention")
     mlp: str = _layer("dense", "What the feed-forward block computes.", kind="mlp")
     block: str = _layer("sequential", "How a layer joins its attention, MLP and norms.", kind="block")
+    logit_cap: float = _whole(0.0, "The logits become cap · tanh(logits / cap). 0: no cap.")
+    mup_width: int = _whole(0, "Turns μP on: a learning rate that was tuned at this d_model holds at any other.")
     settings: Settings = ()
 
     @functools.cached_property
@@ -141,6 +148,21 @@ class ModelConfig(Group):
         return self.num_kv_heads or self.num_heads
 
     @property
+    def base_width(self) -> int:
+        """The width that sets the size of the embeddings. Under μP (Yang et al. 2022, table 8) it does not grow."""
+        return self.mup_width or self.d_model
+
+    @property
+    def width_ratio(self) -> float:
+        """What μP divides the logits and the matrices' learning rate by. Without μP it is 1."""
+        return self.d_model / self.base_width
+
+    @property
+    def score_scale(self) -> float:
+        """1 / √d_k. Under μP it is 8 / d_k, which is the same at a d_k of 64."""
+        return 1.0 if not self.attention_scale else 8 / self.key_size if self.mup_width else self.key_size**-0.5
+
+    @property
     def init_scheme(self) -> str:
         """`init` under a name that a Flax module's field can have."""
         return self.init
@@ -151,7 +173,7 @@ class ModelConfig(Group):
 
     @property
     def has_final_norm(self) -> bool:
-        return self.norm_placement == "pre" if self.final_norm == "auto" else self.final_norm == "on"
+        return self.norm_placement != "post" if self.final_norm == "auto" else self.final_norm == "on"
 
     def spelt_out(self) -> dict[str, Any]:
         """Every field, with `0` and `auto` replaced by what they stand for."""

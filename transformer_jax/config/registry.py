@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import logging
 import math
 import os
 import pathlib
@@ -17,6 +18,8 @@ from transformer_jax.config.plugins import Plugin, is_ours, plugin_at
 from transformer_jax.config.signatures import REQUIRED, Argument, arguments_of, definitions_in
 from transformer_jax.errors import UserError, suggest
 
+logger = logging.getLogger(__name__)
+
 Code = TypeVar("Code", bound=Callable[..., Any])
 
 MODEL_KINDS = ("attention", "mlp", "activation", "norm", "positions", "block")
@@ -24,6 +27,12 @@ TRAIN_KINDS = ("optimizer", "schedule", "objective")
 KINDS = (*MODEL_KINDS, *TRAIN_KINDS, "metric")
 _GROUP_NAMES = ("model", "data", "train", "decode", "parallel", "components")
 _NEVER_SETTINGS = ("config", "learning_rate")
+# No plugin may replace these. The list never grows: a later built-in gives way to a plugin that had its name first.
+_RESERVED = """
+    dot_product dense sequential relu gelu gelu_tanh silu reglu geglu geglu_tanh swiglu layer rms sinusoidal
+    learned rotary alibi relative none adam adamw muon inverse_sqrt cosine linear constant cross_entropy bleu
+    chrf perplexity bits_per_byte
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +59,9 @@ class Component:
 
     @property
     def code(self) -> Any:
-        if (self.kind, self.name) not in _CODE:
+        if (key := (self.kind, self.name, bool(self.plugin))) not in _CODE:
             importlib.import_module(f"transformer_jax.components.{pathlib.Path(self.place[0]).stem}")
-        return _CODE[self.kind, self.name]
+        return _CODE[key]
 
     def own(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Its keyword arguments, from settings by the names of their flags."""
@@ -66,7 +75,7 @@ class Component:
         return self.code(**{name: offered[name] for name in self.inputs}, **self.own(settings), **more)
 
 
-_CODE: dict[tuple[str, str], Any] = {}
+_CODE: dict[tuple[str, str, bool], Any] = {}
 _PLUGGED: dict[tuple[str, str], Component] = {}
 ON_REDEFINITION: list[Callable[[], None]] = []  # Each forgets what was derived from a component's earlier code.
 
@@ -101,12 +110,12 @@ def _built_in() -> dict[tuple[str, str], Component]:
 
 def every(*kinds: str) -> list[Component]:
     """The components of these kinds, or of all."""
-    known = [*_built_in().values(), *_PLUGGED.values()]
+    known = (_built_in() | _PLUGGED).values()
     return [component for kind in kinds or KINDS for component in known if component.kind == kind]
 
 
 def lookup(kind: str, name: str) -> Component | None:
-    return _built_in().get((kind, name)) or _PLUGGED.get((kind, name))
+    return _PLUGGED.get((kind, name)) or _built_in().get((kind, name))
 
 
 def find(kind: str, name: str, field: str = "") -> Component:
@@ -127,7 +136,9 @@ def add(new: Component) -> None:
     if old := lookup(new.kind, new.name):
         # Running a notebook's cell again, or reloading a module, redefines a component. So may an equal copy.
         again = old.plugin and (old.plugin.spec == new.plugin.spec or old.plugin.digest == new.plugin.digest)
-        require(again, f"The {new} has the name of the {old}.", "Give it another name.")
+        if gives_way := not old.plugin and new.name not in _RESERVED.split():
+            logger.warning(f"The {new} takes the place of the built-in one of that name.")
+        require(again or gives_way, f"The {new} has the name of the {old}.", "Give it another name.")
         for forget in ON_REDEFINITION:
             forget()
     for other in every():
@@ -160,7 +171,7 @@ def register(kind: str, name: str) -> Callable[[Code], Code]:
             doc = inspect.cleandoc(code.__doc__ or "")
             doc = "" if doc.startswith(f"{getattr(code, '__name__', '')}(") else doc  # What a dataclass makes up.
             add(_described(kind, name, place, doc, arguments_of(code), plugin))
-        _CODE[kind, name] = code
+        _CODE[kind, name, bool(plugin)] = code
         return code
 
     return decorate

@@ -28,7 +28,7 @@ class DataConfig(Group):
 
     flag_prefix = "data."
 
-    corpus: Literal["files", "demo", "multi30k", "multi30k-tokenized", "shakespeare"] = setting(
+    corpus: Literal["files", "demo", "multi30k", "multi30k-tokenized", "shakespeare", "sotu"] = setting(
         "files", "A named corpus. Files named by flags replace it as a whole. demo is synthetic."
     )
     dir: str = _incidental("", "Where the named corpus lies, or is downloaded to.", local=True)
@@ -123,6 +123,10 @@ class TrainConfig(Group):
     objective: str = setting("cross_entropy", "What training minimises. Dev loss is always plain.", kind="objective")
     allow_changed_plugins: bool = _incidental(False, "Resume a run although a plugin's code has changed.")
     check_memory: bool = _incidental(True, "Refuse a model that by the plan's estimate cannot fit in memory.")
+    embedding_rate_ratio: float = setting(1.0, "The rate of the embeddings, as a multiple of the others'.", low=1e-30)
+    matrix_rate_ratio: float = setting(1.0, "The same for the layers' matrices.", low=1e-30)
+    vector_rate_ratio: float = setting(1.0, "The same for scales and biases. No ratio changes the decay.", low=1e-30)
+    log_layers: bool = _incidental(False, "Log and plot each layer's activations, gradients, updates and attention.")
     settings: Settings = ()
 
 
@@ -190,11 +194,17 @@ class ParallelConfig(Group):
     num_processes: int = _incidental(1, "Processes in all.", low=1)
     process_id: int = _incidental(0, "This process's number, from 0.", local=True)
     detect_cluster: bool = _incidental(False, "Let JAX find the hosts of a TPU pod or a Slurm job.")
+    experts: int = _incidental(1, "Devices over which a mesh spreads the experts of a mixture.", low=1)
+
+    @property
+    def group(self) -> int:
+        """The devices that hold one copy of the model between them."""
+        return self.fsdp * self.experts * self.tensor
 
     def check(self) -> None:
         require(
-            self.strategy == "mesh" or self.fsdp == self.tensor == 1,
-            "parallel.fsdp and parallel.tensor shard the model, which pmap cannot do.",
+            self.strategy == "mesh" or self.group == 1,
+            "parallel.fsdp, parallel.experts and parallel.tensor shard the model, which pmap cannot do.",
             "Add --parallel.strategy=mesh.",
         )
         require(

@@ -61,6 +61,9 @@ def _named(corpus: str, directory: str, scratch: str) -> dict[str, list[str]]:
         text = "".join(read_text(fetch(corpus, directory)[0]))
         cut = len(text) * 9 // 10  # By convention, the last tenth is the dev set.
         texts = {"train_text": text[:cut], "dev_text": text[cut:]}
+    elif corpus == "sotu":
+        names = fetch(corpus, directory)
+        return {f"{split}_text": [name for name in names if to_path(name).parent.name == split] for split in SPLITS}
     else:
         return {field: [name] for field, name in zip(sides, fetch(corpus, directory), strict=True)}
     for field, text in texts.items():

@@ -11,6 +11,7 @@ from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.inspection.words import readable, word_ends
 from transformer_jax.model.positions import acts_by
 from transformer_jax.ops.masks import distances
+from transformer_jax.ops.positions import frequencies
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -71,8 +72,10 @@ def positions(runtime: Runtime, stack: str, length: int) -> dict[str, Any]:
     elif acts_by("bias", config):
         bias = scheme.bias(distances(places[:, -1:], places[:, ::-1]), stack == "decoder")
         drawn |= {"grid": bias[0, :, 0], "rows": "Head", "columns": "Distance back to the key"}
-    if width := {"sinusoidal": config.d_model, "rotary": config.key_size}.get(config.positions):
-        drawn["frequencies"] = (config.position_base ** (-np.arange(0, width, 2) / width)).tolist()
+    if config.positions == "sinusoidal":
+        drawn["frequencies"] = frequencies(config.d_model, config.position_base).tolist()
+    elif hasattr(rotation, "frequencies") and config.attention == "dot_product":
+        drawn["frequencies"] = rotation.frequencies(config.key_size).tolist()
     return drawn
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from transformer_jax.config import ModelConfig
+from transformer_jax.config.fields import as_text
 from transformer_jax.decoding.gates import attention_depths
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.inspection.geometry import Arrays
@@ -16,6 +17,13 @@ def of_layer(trace: Arrays, stack: str, layer: int, name: str) -> np.ndarray | N
 
 def is_plugin(layer: ModelConfig, kind: str) -> bool:
     return chosen(kind, layer).plugin is not None
+
+
+def additions(layer: ModelConfig) -> list[str]:
+    """The flags by which its attention is not the paper's."""
+    own, values = chosen("attention", layer).settings, dict(layer.settings)
+    changed = [f"{flag}={as_text(values[flag])}" for flag, one in own.items() if values[flag] != one.default]
+    return changed + [f"model.mup_width={layer.mup_width}"] * bool(layer.mup_width)
 
 
 def groups(config: ModelConfig, *fields: str) -> list[tuple[str, ModelConfig]]:

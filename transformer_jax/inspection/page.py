@@ -15,7 +15,7 @@ from transformer_jax.decoding.gates import attention_depths
 from transformer_jax.decoding.runtime import Runtime, Weights
 from transformer_jax.inspection import geometry
 from transformer_jax.inspection.geometry import Arrays
-from transformer_jax.inspection.layers import groups, is_plugin, of_layer, switched_off
+from transformer_jax.inspection.layers import additions, groups, is_plugin, of_layer, switched_off
 from transformer_jax.inspection.words import characters, readable
 from transformer_jax.model.building import is_gated
 from transformer_jax.model.parameters import count_parameters
@@ -128,6 +128,7 @@ def render(runtime: Runtime, trace: Arrays, other: Arrays | None, words: Sequenc
         data=data,
         model=config,
         groups=functools.partial(groups, config),
+        additions=additions,
         is_plugin=is_plugin,
         is_gated=is_gated,
         acts_by=acts_by,

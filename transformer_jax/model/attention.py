@@ -1,17 +1,19 @@
 """Multi-head attention (Vaswani et al. 2017, section 3.2.2): what self-attention and cross-attention share."""
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax.config import ModelConfig
-from transformer_jax.model.building import build
+from transformer_jax.model.building import build, is_diagnosed
 from transformer_jax.model.context import Bias, Context, Mask
 from transformer_jax.model.inputs import KeyValue, Stream
-from transformer_jax.model.positions import acts_by
 from transformer_jax.model.projection import Projection
 from transformer_jax.ops import kernels
 from transformer_jax.ops.attention import attention_scores, attention_weights, merge_heads, mix_values, split_heads
 from transformer_jax.ops.dropout import RowKeys, dropout
+from transformer_jax.ops.norms import soft_cap
 from transformer_jax.ops.recomputing import recomputed
 
 # From this many scores a head, the backward pass computes them again rather than keep those of every layer.
@@ -22,10 +24,14 @@ class MultiHeadAttention(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
+        self.make_projections(self.config.biases)
+
+    @nn.nowrap
+    def make_projections(self, qkv_biases: bool) -> None:
         config = self.config
-        self.query = Projection(config, config.num_heads * config.key_size, ("embed", "heads"))
-        self.key = Projection(config, config.kv_heads * config.key_size, ("embed", "heads"))
-        self.value = Projection(config, config.kv_heads * config.value_size, ("embed", "heads"))
+        self.query = Projection(config, config.num_heads * config.key_size, ("embed", "heads"), qkv_biases)
+        self.key = Projection(config, config.kv_heads * config.key_size, ("embed", "heads"), qkv_biases)
+        self.value = Projection(config, config.kv_heads * config.value_size, ("embed", "heads"), qkv_biases)
         self.output = Projection(config, config.d_model, ("heads", "embed"))
         if config.qk_norm:
             self.query_norm, self.key_norm = build("norm", config), build("norm", config)
@@ -39,12 +45,27 @@ class MultiHeadAttention(nn.Module):
         return KeyValue(self.key_norm(key).astype(x.dtype) if self.config.qk_norm else key, value)
 
     def attend(
-        self, query: Array, key: Array, value: Array, mask: Mask, bias: Bias, context: Context, source: Array | None
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        mask: Mask,
+        bias: Bias,
+        context: Context,
+        source: Array | None = None,
+        *,
+        scale: float = 0.0,
+        cap: float = 0.0,
+        sinks: Array | None = None,
     ) -> Float[Array, "batch heads q d_v"]:
         """softmax(Q Kᵀ / √d_k + bias) V over the visible keys. `source` is their segments, in cross-attention."""
         config, rng = self.config, context.rng()
-        scale = config.key_size**-0.5 if config.attention_scale else 1.0
-        kernel = config.attention_kernel if context._layer.cache is None else "xla"
+        scale, kernel = scale or config.score_scale, config.attention_kernel
+        if changes_scores := bool(cap) or sinks is not None:
+            context._record.asked.add("scores")
+        is_watched = self.is_mutable_collection("intermediates") or is_diagnosed(self)
+        if changes_scores or is_diagnosed(self) or context._layer.cache is not None:
+            kernel = "xla"
         if kernel == "splash":
             causal, window = (context.causal, config.window) if source is None else (False, 0)
             return kernels.splash_attention(query * scale, key, value, context.segments, source, causal, window)
@@ -53,17 +74,21 @@ class MultiHeadAttention(nn.Module):
 
         def attend(query: Array, mask: Mask, bias: Bias, rng: RowKeys | None) -> tuple[Array, Array, Array]:
             scores = attention_scores(query, key, scale)
+            scores = soft_cap(scores, cap) if cap else scores
             if bias is not None:
                 scores += bias
-            weights = attention_weights(scores, mask)
+            weights = attention_weights(scores, mask, sinks)
             return scores, weights, mix_values(dropout(weights, config.attention_dropout, rng), value)
 
-        if query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM and not self.is_mutable_collection("intermediates"):
+        if query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM and not is_watched:
             return recomputed(lambda *inputs: attend(*inputs)[2], query, mask, bias, rng)
         scores, weights, mixed = attend(query, mask, bias, rng)
         seen = {"queries": query, "keys": key, "values": value, "scores": scores, "weights": weights, "mask": mask}
         for name, array in seen.items():
             self.sow("intermediates", name, array)
+        if is_diagnosed(self):
+            self.sow("diagnostics", "largest_score", jnp.max(scores, (1, 3), where=mask, initial=-jnp.inf))
+            self.sow("diagnostics", "attention_entropy", jax.scipy.special.entr(weights).sum(-1).mean(1))
         return mixed
 
 
@@ -79,22 +104,3 @@ class CrossAttention(MultiHeadAttention):
         if gates is not None and gates.cross_heads is not None:
             mixed *= gates.cross_heads[: mixed.shape[1], None, None].astype(mixed.dtype)
         return self.output(merge_heads(mixed))
-
-
-def kernel_obstacle(config: ModelConfig, platform: str) -> str | None:
-    """Why the config's kernel cannot serve this model on this platform, or None if it can."""
-    needed = {"splash": "tpu", "cudnn": "gpu"}.get(config.attention_kernel)
-    if needed is None:
-        return None
-    if platform != needed:
-        return f"it needs a {needed.upper()}"
-    if needed == "gpu" and config.dtype != "bfloat16":
-        return "it needs model.dtype=bfloat16"
-    for layer in config.layers:
-        if layer.attention_dropout:
-            return "it has no model.attention_dropout"
-        if acts_by("bias", layer):
-            return f"it cannot add the bias of model.positions={layer.positions}"
-        if needed == "gpu" and (layer.key_size != layer.value_size or layer.key_size % 8 or layer.key_size > 128):
-            return "it needs model.d_k = model.d_v, a multiple of 8 up to 128"
-    return None

@@ -4,6 +4,7 @@ import functools
 import inspect
 from typing import Any
 
+import flax.linen as nn
 import jax
 
 from transformer_jax.config import ModelConfig, registry
@@ -35,6 +36,11 @@ def is_gated(config: ModelConfig) -> bool:
     """Whether the activation takes a second argument, `gate`."""
     code = chosen("activation", config).code
     return "gate" in inspect.signature(code.__call__ if isinstance(code, type) else code).parameters
+
+
+def is_diagnosed(module: nn.Module) -> bool:
+    """Whether this pass is for `train.log_layers`."""
+    return module.is_mutable_collection("diagnostics") and not module.is_initializing()
 
 
 def shaped_like(x: jax.Array, result: Any, kind: str, config: ModelConfig) -> jax.Array:

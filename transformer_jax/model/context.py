@@ -14,12 +14,14 @@ from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout, fold
 
 Mask = Bool[Array, "batch 1 q k"]
+Handed = dict[str, Array]  # What the first layers hand on to the later ones, by name.
 Bias = Float[Array, "batch heads q k"] | None
 
 
 class StackInputs(NamedTuple):
     """What a stack gives alike to all its layers of one kind."""
 
+    tokens: Int[Array, "batch q"]
     segments: Int[Array, "batch q"]
     positions: Int[Array, "batch q"]
     rng: RowKeys | None
@@ -45,8 +47,9 @@ class LayerInputs(NamedTuple):
 
 @dataclasses.dataclass
 class Record:
-    """What a layer's components have put in the cache, and which parts of their context they have asked for."""
+    """What a layer's components have put in the cache or hand on, and which parts of their context they use."""
 
+    handed: Handed = dataclasses.field(default_factory=dict)
     cache: LayerCache = dataclasses.field(default_factory=lambda: LayerCache([], []))
     asked: set[str] = dataclasses.field(default_factory=set)
     states_read: int = 0
@@ -70,6 +73,11 @@ class Context:
     _rng: RowKeys | None
     _record: Record = dataclasses.field(default_factory=Record)
     _draws: int = 0
+
+    @property
+    def tokens(self) -> Int[Array, "batch length"]:
+        """The ids of the input's tokens."""
+        return self._stack.tokens
 
     @property
     def segments(self) -> Int[Array, "batch length"]:
@@ -113,6 +121,18 @@ class Context:
         self._record.asked.add("gate_heads")
         gates = self._layer.gates
         return x if gates is None else x * gates.self_heads[: x.shape[1], None, None].astype(x.dtype)
+
+    def from_first_layers(self, name: str, x: Float[Array, "*shape"], count: int = 1) -> Float[Array, "count *shape"]:
+        """What each of the stack's first `count` layers gives here under this name. A layer still to come has zeros."""
+        kept = self._record.handed.get(name, jnp.zeros((count, *x.shape), x.dtype))
+        require(
+            kept.shape == (count, *x.shape),
+            f"The first layers hand on {name!r} in the shape {kept.shape[1:]}, and a later one has {x.shape}.",
+            "Give all these layers the same sizes.",
+        )
+        is_own = jnp.expand_dims(jnp.arange(count) == self.layer, range(1, kept.ndim))
+        self._record.handed[name] = jnp.where(is_own, x, kept)
+        return self._record.handed[name]
 
     def rng(self) -> RowKeys | None:
         """New Threefry key data for each row, [batch 2], whatever the split over devices. Outside training, None."""

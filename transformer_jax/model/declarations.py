@@ -26,11 +26,12 @@ SURVEYING = contextvars.ContextVar("surveying", default=False)
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """A stored parameter. In a stack's layers, its first axis is `layers`."""
+    """A stored parameter. In a stack's layers, its first axis is `layers`. `active` is the share that a token uses."""
 
     role: Role
     axes: Axes
     shape: tuple[int, ...]
+    active: float = 1.0
 
     @property
     def size(self) -> int:
@@ -50,6 +51,7 @@ class _Declared(meta.AxisMetadata):
     value: Any
     role: Role = struct.field(pytree_node=False)
     axes: Axes | None = struct.field(pytree_node=False)
+    active: float = struct.field(pytree_node=False)
 
     def unbox(self) -> Any:
         return self.value
@@ -65,13 +67,15 @@ class _Declared(meta.AxisMetadata):
 
 
 def declare(
-    initializer: Callable[..., Any], role: Role, axes: Sequence[str | None] | None = None
+    initializer: Callable[..., Any], role: Role, axes: Sequence[str | None] | None = None, active: float = 1.0
 ) -> Callable[..., Any]:
     """An initializer for `self.param` or `nn.Dense` that also says what its parameter is.
 
     Args:
       role: a `matrix` gets weight decay and Muon, an `embedding` gets weight decay, and a `scale` or `bias` neither.
       axes: a name or None for each axis. FSDP cuts `embed`. Tensor parallelism cuts `heads`, `mlp` and `vocab`.
+        Expert parallelism cuts `experts`.
+      active: the share of it that one token uses, for the count of active parameters.
     """
     require(role in ROLES, f"A parameter cannot have the role {role!r}.", suggest(str(role), ROLES))
     for axis in axes or ():
@@ -79,7 +83,7 @@ def declare(
 
     def initialize(*given: Any, **named: Any) -> Any:
         value = initializer(*given, **named)
-        return _Declared(value, role, None if axes is None else tuple(axes)) if SURVEYING.get() else value
+        return _Declared(value, role, None if axes is None else tuple(axes), active) if SURVEYING.get() else value
 
     return initialize
 
@@ -122,4 +126,6 @@ def declaration_of(path: str, made: Any, stacked: bool, d_model: int) -> Declara
     )
     require(len(axes) == len(shape), f"The parameter {path} has the shape {shape}, and the axes {axes}.", "Name each.")
     require(role != "matrix" or shape[1:], f"The parameter {path} is no matrix.", "Call it a `scale` or a `bias`.")
-    return Declaration(role, ("layers",) * stacked + axes, value.shape)
+    return Declaration(
+        role, ("layers",) * stacked + axes, value.shape, made.active if isinstance(made, _Declared) else 1.0
+    )

@@ -73,7 +73,7 @@ def habits(config: ModelConfig, stack: str, number: int) -> Habits:
 
 
 @functools.cache
-def _groups(config: ModelConfig, stack: str) -> dict[str, list[int]]:
+def layer_groups(config: ModelConfig, stack: str) -> dict[str, list[int]]:
     """The numbers of the layers that are stored together, since their parameters are declared alike."""
     kinds = [_traced(_scanned(layer))[0][stack].get("layers") for layer in config.layers] if config.patterns else [0]
     groups: dict[int, list[int]] = {}
@@ -88,7 +88,7 @@ def _assembled(config: ModelConfig, make: Callable[[ModelConfig], Parameters], j
     stored = dict(make(_scanned(config)))
     for stack in depths(config) if config.patterns else ():
         stored[stack] = {name: part for name, part in stored[stack].items() if not name.startswith("layer")}
-        for name, numbers in _groups(config, stack).items():
+        for name, numbers in layer_groups(config, stack).items():
             wholes = [make(_scanned(config.layer(number)))[stack].get("layers", {}) for number in numbers]
             stored[stack][name] = jax.tree.map(functools.partial(join, numbers), *wholes)
     return stored
@@ -123,6 +123,11 @@ def count_parameters(config: ModelConfig) -> int:
     return sum(declared.size for declared in jax.tree.leaves(declarations(config)))
 
 
+def count_active_parameters(config: ModelConfig) -> int:
+    """Less those of the experts that a token is not sent to."""
+    return sum(round(declared.size * declared.active) for declared in jax.tree.leaves(declarations(config)))
+
+
 def to_variables(parameters: Parameters, config: ModelConfig) -> dict[str, Parameters]:
     """Stored parameters as `Transformer(config).apply` takes them: split by layer, unless the layers are scanned."""
     variables = dict(parameters)
@@ -131,7 +136,7 @@ def to_variables(parameters: Parameters, config: ModelConfig) -> dict[str, Param
         if repeats and period == 1:
             continue
         stack, scanned = dict(parameters[name]), {}
-        for group, numbers in _groups(config, name).items():
+        for group, numbers in layer_groups(config, name).items():
             leaves, structure = jax.tree.flatten(stacked := stack.pop(group, {}))
             rows = [leaf if isinstance(leaf, np.ndarray) else jnp.unstack(leaf) for leaf in leaves]
             stride = sum(number < period for number in numbers)
@@ -145,4 +150,4 @@ def to_variables(parameters: Parameters, config: ModelConfig) -> dict[str, Param
     return {"params": variables}
 
 
-registry.ON_REDEFINITION += [_traced.cache_clear, _groups.cache_clear]
+registry.ON_REDEFINITION += [_traced.cache_clear, layer_groups.cache_clear]

@@ -14,19 +14,20 @@ class Projection(nn.Module):
 
     Attributes:
       axes: the logical axes of W. One that ends in `embed` writes to the residual stream.
+      biased: whether it has b, whatever `model.biases` says.
     """
 
     config: ModelConfig
     features: int
     axes: tuple[str | None, str | None] = ("embed", "mlp")
+    biased: bool | None = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "*shape d"]) -> Float[Array, "*shape features"]:
         config = self.config
-        depth = config.encoder_layers if self.path[:1] == ("encoder",) else config.decoder_layers
-        initializer = matrix_initializer(config, depth, self.axes[1] == "embed", self.name == "query")
+        initializer = matrix_initializer(config, self.path, self.axes[1] == "embed")
         kernel = parameter(self, "kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
         y = inner_products(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype).T, x.dtype)
-        if config.biases:
+        if config.biases if self.biased is None else self.biased:
             y += parameter(self, "bias", declare(nn.initializers.zeros, "bias"), (self.features,)).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from transformer_jax.config import ModelConfig
+from transformer_jax.config.fields import require
 from transformer_jax.model.attention import CrossAttention
 from transformer_jax.model.building import build, shaped_like
-from transformer_jax.model.context import Bias, LayerInputs, Mask, StackInputs
+from transformer_jax.model.context import Bias, Handed, LayerInputs, Mask, StackInputs
 from transformer_jax.model.inputs import Cache, Gates, KeyValue, Memory, Sequences, Stream
-from transformer_jax.model.layer import Layer
+from transformer_jax.model.layer import Carry, Layer
 from transformer_jax.model.positions import acts_by, scheme_owners
 from transformer_jax.ops.caches import write
 from transformer_jax.ops.dropout import RowKeys, dropout, fold
 from transformer_jax.ops.masks import causal_mask, distances, segment_mask, window_mask
 
-_STACKED: Any = dict.fromkeys(["params", "intermediates", "losses", "metrics", "habits"], 0)
+_STACKED: Any = dict.fromkeys(["params", "intermediates", "losses", "metrics", "diagnostics", "habits"], 0)
 
 
 def scan_shape(config: ModelConfig, depth: int) -> tuple[int, int]:
@@ -31,6 +32,12 @@ def _layer_class(config: ModelConfig) -> Any:
     return nn.remat(Layer, prevent_cse=not config.scan_layers) if config.remat else Layer
 
 
+def _require_begun(before: Carry, after: Carry) -> None:
+    """For any layer but the first, which would otherwise be taken to have handed on zeros."""
+    for name in (after[1] or {}).keys() - (before[1] or {}).keys():
+        require(False, f"A layer takes {name!r} from the first, which hands on none.", "Begin its pattern with it on.")
+
+
 class _Period(nn.Module):
     """The layers of one period, which is what a scan repeats."""
 
@@ -38,11 +45,13 @@ class _Period(nn.Module):
     causal: bool
 
     @nn.compact
-    def __call__(self, x: Stream, own: LayerInputs, shared: list[StackInputs]) -> tuple[Stream, None]:
+    def __call__(self, carry: Carry, own: LayerInputs, shared: list[StackInputs]) -> tuple[Carry, None]:
         for place, inputs in enumerate(shared):
             layer = _layer_class(self.config)(self.config.layer(place), self.causal, name=f"place_{place}")
-            x, _ = layer(x, jax.tree.map(operator.itemgetter(place), own), inputs)
-        return x, None
+            after, _ = layer(carry, jax.tree.map(operator.itemgetter(place), own), inputs)
+            _require_begun(carry, after)
+            carry = after
+        return carry, None
 
 
 class Stack(nn.Module):
@@ -99,11 +108,12 @@ class Stack(nn.Module):
         shared = [self._inputs(place, sequences, fold(rng, 1), memory, cache, visible) for place in range(period)]
 
         own = LayerInputs(jnp.arange(self.depth), gates)
+        carry = x, None if self.is_initializing() else self._room_to_hand_on(x, shared[0]) if repeats else {}
         if repeats and period == 1:
-            x, _ = self.layers(x, own, shared[0])
+            carry, _ = self.layers(carry, own, shared[0])
         elif repeats:
             by_period = jax.tree.map(lambda a: a[: repeats * period].reshape(repeats, period, *a.shape[1:]), own)
-            x, _ = self.layers(x, by_period, shared)
+            carry, _ = self.layers(carry, by_period, shared)
         kept = []
         for number in range(repeats * period, self.depth):
             own = LayerInputs(
@@ -112,11 +122,27 @@ class Stack(nn.Module):
                 cache=cache.layers[number] if cache else None,
                 projected_memory=memory.layers[number] if memory and memory.layers else None,
             )
-            x, layer_cache = self.layer[str(number)](x, own, shared[number % period])
+            after, layer_cache = self.layer[str(number)](carry, own, shared[number % period])
+            _require_begun(carry if number else after, after)
+            carry = after
             kept.append(layer_cache)
         if cache is not None:
             cache = cache._replace(layers=kept, filled=cache.filled + x.shape[1], places=None)
-        return self.finish(x), cache
+        return self.finish(carry[0]), cache
+
+    @nn.nowrap
+    def _room_to_hand_on(self, x: Stream, shared: StackInputs) -> Handed:
+        """A scan must know beforehand what its first layer will hand on."""
+        layer, stacked = (
+            Layer(self.config.layer(0), self.causal, parent=None),
+            self.variables["params"].get("layers", {}),
+        )
+
+        def handed() -> Any:
+            parameters = jax.tree.map(operator.itemgetter(0), stacked.get("place_0", stacked))
+            return layer.apply({"params": parameters}, (x, {}), LayerInputs(0, None), shared)[0][1]
+
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(handed))
 
     def finish(self, x: Stream) -> Stream:
         last = self.config.layer(self.depth - 1)
@@ -151,7 +177,7 @@ class Stack(nn.Module):
         if bias is not None and not self.has_variable("intermediates", "position_bias"):
             self.sow("intermediates", "position_bias", bias)
         turning = rotation.variables.get("params", {})
-        inputs = StackInputs(sequences.segments, sequences.positions, rng, mask, bias, turning)
+        inputs = StackInputs(*sequences, rng, mask, bias, turning)
         if memory is not None:
             inputs = inputs._replace(memory=memory, memory_mask=segment_mask(sequences.segments, memory.segments))
         if cache is not None:

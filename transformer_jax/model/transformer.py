@@ -40,7 +40,7 @@ class Transformer(nn.Module):
             )
 
         def table(name: str, unscaled: bool) -> Array:
-            initializer = declare(table_initializer(config.init, config.d_model, unscaled), "embedding", _TABLE_AXES)
+            initializer = declare(table_initializer(config.init, config.base_width, unscaled), "embedding", _TABLE_AXES)
             return self.param(name, initializer, (config.vocab_size, config.d_model))
 
         self.tokens = table("tokens", not config.embedding_scale)
@@ -96,7 +96,7 @@ class Transformer(nn.Module):
             return self._read_again(target, memory, cache, ablation)
         gates = ablation["decoder"] if ablation else None
         x, cache = self.decoder(self._embed(target), target, fold(keys, 1), gates, memory, cache, visible)
-        return x * self.config.output_scale, cache
+        return self._scaled(x), cache
 
     def _read_again(
         self, new: Sequences, memory: Memory | None, cache: Cache, ablation: Ablation | None
@@ -119,14 +119,19 @@ class Transformer(nn.Module):
         return hidden, cache._replace(tokens=tokens, places=None)
 
     def output(self) -> Output:
-        return self.matrix, self.bias
+        cap = self.config.logit_cap
+        return (self.matrix, self.bias, jnp.float32(cap)) if cap else (self.matrix, self.bias)
 
     def logits(self, hidden: Float[Array, "*shape d_model"]) -> Float[Array, "*shape vocab"]:
         return output_logits(hidden, self.output())
 
     def early_logits(self, stream: Stream) -> Float[Array, "batch length vocab"]:
         """The logits if the decoder ended at the layer whose output is `stream`."""
-        return self.logits(self.decoder.finish(stream) * self.config.output_scale)
+        return self.logits(self._scaled(self.decoder.finish(stream)))
+
+    @nn.nowrap
+    def _scaled(self, hidden: Stream) -> Stream:
+        return hidden * (self.config.output_scale / self.config.width_ratio)
 
     def _embed(self, sequences: Sequences) -> Stream:
         config = self.config
@@ -135,7 +140,7 @@ class Transformer(nn.Module):
             _check_range("Position", sequences.positions, config.max_positions, "model.max_positions")
         # Under jit nothing can be raised. There `take` answers an id beyond the table with NaN, not with its last row.
         x = jnp.take(self.tokens, sequences.tokens, axis=0)
-        return x * config.d_model**0.5 if config.embedding_scale else x
+        return x * config.base_width**0.5 if config.embedding_scale else x
 
 
 def _check_range(what: str, indices: Array, size: int, field: str) -> None:

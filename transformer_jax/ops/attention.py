@@ -44,11 +44,16 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 
 def attention_weights(
-    scores: Float[Array, "batch heads q k"], mask: Bool[Array, "#batch 1 q k"]
+    scores: Float[Array, "batch heads q k"],
+    mask: Bool[Array, "#batch 1 q k"],
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch heads q k"]:
-    """The softmax of the scores over the visible keys."""
+    """The softmax of the scores over the visible keys. A head's sink is one more score, whose weight goes nowhere."""
     # A finite floor rather than -inf keeps a row that is all padding free of NaN.
-    return _softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min))
+    scores = jnp.where(mask, scores, jnp.finfo(jnp.float32).min)
+    if sinks is None:
+        return _softmax(scores)
+    return _softmax(scores) * jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks[:, None, None])
 
 
 def mix_values(

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer_jax.ops.mesh import BATCH_AXES, on_mesh
+
 _BLOCK = 128
 
 
@@ -46,8 +48,8 @@ def splash_attention(
         return jax.lax.platform_dependent(tpu=lambda: run(False), default=lambda: run(True))
 
     attend = on_one_device
-    if "tensor" in jax.sharding.get_abstract_mesh().axis_names:
-        rows, heads = PartitionSpec(("data", "fsdp")), PartitionSpec(("data", "fsdp"), "tensor")
+    if on_mesh():
+        rows, heads = PartitionSpec(BATCH_AXES), PartitionSpec(BATCH_AXES, "tensor")
         attend = jax.shard_map(attend, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)
     key_segments = query_segments if key_segments is None else key_segments
     segments = splash.SegmentIds(_pad(query_segments, 1, q), _pad(key_segments, 1, k))

@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.ops.norms import soft_cap
 from transformer_jax.ops.products import inner_products
 
-# The output layer: a matrix [vocab d_model], and a bias [vocab] or None.
-Output = tuple[Array, Array | None]
+# The output layer: a matrix [vocab d_model], and a bias [vocab] or None. A soft cap, if there is one, comes third.
+Output = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
 
 
 def output_logits(hidden: Float[Array, "*shape d_model"], output: Output) -> Float[Array, "*shape vocab"]:
-    matrix, bias = output
+    matrix, bias = output[:2]
     logits = inner_products(hidden.reshape(-1, hidden.shape[-1]), matrix.astype(hidden.dtype))
     logits = logits.reshape(*hidden.shape[:-1], len(matrix))
-    return logits if bias is None else logits + bias
+    logits = logits if bias is None else logits + bias
+    return soft_cap(logits, output[2]) if len(output) == 3 else logits
 
 
 def _chunked(x: Array, chunk_tokens: int) -> Array:
@@ -60,47 +62,55 @@ def cross_entropy(
     weights: Float[Array, "batch length"],
     smoothing: float = 0.0,
     chunk_tokens: int = 512,
+    z_loss: float = 0.0,
 ) -> Float[Array, ""]:
     """Σ weight · H(q, softmax(logits)), where q = (1 - ε) · onehot(label) + ε / vocab (Szegedy et al. 2016).
 
-    It can be differentiated in `hidden` and `output`. Labels and weights are data.
+    Each token also adds z_loss · (log Σ exp(logits))² (Chowdhery et al. 2022, section 5). It can be differentiated in
+    `hidden`, the matrix and the bias. Labels and weights are data.
     """
-    return _cross_entropy(smoothing, chunk_tokens, hidden, output, labels, weights)
+    return _cross_entropy(smoothing, z_loss, chunk_tokens, hidden, output, labels, weights)
 
 
 def _loss_and_gradients(
-    smoothing: float, chunk_tokens: int, hidden: Array, output: Output, labels: Array, weights: Array
-) -> tuple[Array, tuple[Array, Output]]:
+    smoothing: float, z_loss: float, chunk_tokens: int, hidden: Array, output: Output, labels: Array, weights: Array
+) -> tuple[Array, tuple[Array, Any]]:
     """The gradient in the logits is softmax - q, so each chunk is done with its logits before the next one starts."""
     matrix, bias = output[0].astype(hidden.dtype), output[1]
-    vocab = len(matrix)
+    vocab, cap = len(matrix), output[2:]
 
-    def one_chunk(total: Output, chunk: tuple[Array, ...]) -> tuple[Output, Any]:
+    def one_chunk(total: Any, chunk: tuple[Array, ...]) -> tuple[Any, Any]:
         x, label, weight = chunk
-        logits = output_logits(x, (matrix, bias))
+        logits = output_logits(x, (matrix, bias, cap[0]) if cap else (matrix, bias))
         top = logits.max(-1, keepdims=True)
         odds = jnp.exp(logits - top)  # Once, for the normaliser and the softmax alike.
         all_odds = odds.sum(-1, keepdims=True)
-        loss = (top + jnp.log(all_odds))[:, 0] - (1 - smoothing) * _pick(logits, label) - smoothing * logits.mean(-1)
+        log_z = top + jnp.log(all_odds)
+        loss = log_z[:, 0] - (1 - smoothing) * _pick(logits, label) - smoothing * logits.mean(-1)
         wanted = jnp.where(label[:, None] == jnp.arange(vocab), 1 - smoothing, 0) + smoothing / vocab
-        error = ((odds * (1 / all_odds) - wanted) * weight[:, None]).astype(x.dtype)
+        error = odds * ((1 + 2 * z_loss * log_z if z_loss else 1) / all_odds) - wanted
+        loss = loss + z_loss * log_z[:, 0] ** 2 if z_loss else loss
+        error = error * (1 - (logits / cap[0]) ** 2) if cap else error
+        error = (error * weight[:, None]).astype(x.dtype)
         d_matrix = jnp.einsum("tv,td->vd", error, x, preferred_element_type=jnp.float32)
         d_bias = None if bias is None else error.sum(0, dtype=jnp.float32)
         return jax.tree.map(jnp.add, total, (d_matrix, d_bias)), (jnp.sum(loss * weight), error @ matrix)
 
     chunks = _chunked(hidden, chunk_tokens), _chunked(labels, chunk_tokens), _chunked(weights, chunk_tokens)
-    d_output, (losses, d_hidden) = jax.lax.scan(one_chunk, jax.tree.map(jnp.zeros_like, output), chunks)
-    return losses.sum(), (_unchunked(d_hidden, *labels.shape), d_output)
+    d_output, (losses, d_hidden) = jax.lax.scan(one_chunk, jax.tree.map(jnp.zeros_like, output[:2]), chunks)
+    return losses.sum(), (_unchunked(d_hidden, *labels.shape), (*d_output, *map(jnp.zeros_like, cap)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _cross_entropy(
-    smoothing: float, chunk_tokens: int, hidden: Array, output: Output, labels: Array, weights: Array
+    smoothing: float, z_loss: float, chunk_tokens: int, hidden: Array, output: Output, labels: Array, weights: Array
 ) -> Array:
-    return _loss_and_gradients(smoothing, chunk_tokens, hidden, output, labels, weights)[0]
+    return _loss_and_gradients(smoothing, z_loss, chunk_tokens, hidden, output, labels, weights)[0]
 
 
-def _backward(smoothing: float, chunk_tokens: int, gradients: tuple[Array, Output], scale: Array) -> tuple:
+def _backward(
+    smoothing: float, z_loss: float, chunk_tokens: int, gradients: tuple[Array, Output], scale: Array
+) -> tuple:
     return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None
 
 

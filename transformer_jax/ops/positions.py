@@ -7,10 +7,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 
-def _angles(positions: Int[Array, "*shape"], width: int, base: float) -> Float[Array, "*shape width/2"]:
+def frequencies(width: int, base: float) -> np.ndarray:
+    """base^(-2i / width): the angle that pair i of features turns by from one position to the next."""
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def _angles(positions: Int[Array, "*shape"], frequencies: np.ndarray) -> Float[Array, "*shape pairs"]:
     # Always float32: bfloat16 cannot tell position 2,000 from 2,001.
-    frequencies = (base ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-    return positions[..., None].astype(jnp.float32) * frequencies
+    return positions[..., None].astype(jnp.float32) * frequencies.astype(np.float32)
 
 
 def _join_pairs(first: Array, second: Array, layout: str) -> Array:
@@ -27,7 +31,7 @@ def sinusoids(
     >>> sinusoids(jnp.array([0]), 4).tolist()
     [[0.0, 1.0, 0.0, 1.0]]
     """
-    angles = _angles(positions, width, base)
+    angles = _angles(positions, frequencies(width, base))
     return _join_pairs(jnp.sin(angles), jnp.cos(angles), layout)
 
 
@@ -38,7 +42,16 @@ def rotate(
     layout: str = "interleaved",
 ) -> Float[Array, "batch heads length d"]:
     """Turns each pair of features by an angle that grows with position (Su et al. 2021, eq. 15)."""
-    angles = _angles(positions, x.shape[-1], base)[:, None]
+    return rotate_at(x, positions, frequencies(x.shape[-1], base), layout)
+
+
+def rotate_at(
+    x: Float[Array, "batch heads length d"], positions: Int[Array, "batch length"], frequencies: np.ndarray, layout: str
+) -> Float[Array, "batch heads length d"]:
+    """The same at any frequencies. If there are too few, the last features stay as they are."""
+    if (width := 2 * len(frequencies)) < x.shape[-1]:
+        return jnp.concatenate([rotate_at(x[..., :width], positions, frequencies, layout), x[..., width:]], axis=-1)
+    angles = _angles(positions, frequencies)[:, None]
     sin, cos = jnp.sin(angles), jnp.cos(angles)
     # Joined before they meet x, these are computed once. Otherwise XLA computes them again for each head and layer.
     own, other = _join_pairs(cos, cos, layout), _join_pairs(-sin, sin, layout)

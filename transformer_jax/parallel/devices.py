@@ -60,7 +60,7 @@ def start(parallel: ParallelConfig) -> list[jax.Device]:
     )
     if parallel.cpu_devices or not already_split:
         # One device a core beats XLA's own threads, which share out only the large operations.
-        group = parallel.fsdp * parallel.tensor
+        group = parallel.group
         with contextlib.suppress(RuntimeError):
             automatic = max(1, min(usable_cores(), 8) // group) * group
             jax.config.update("jax_num_cpu_devices", parallel.cpu_devices or automatic)

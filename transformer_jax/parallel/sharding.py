@@ -7,8 +7,9 @@ from transformer_jax.config import Config
 from transformer_jax.errors import UserError
 from transformer_jax.model.declarations import Declaration
 from transformer_jax.model.parameters import declarations, flatten
+from transformer_jax.ops.mesh import MESH_AXES
 
-_MESH_AXES: dict[str | None, str] = {"embed": "fsdp", "fsdp": "fsdp"}
+_MESH_AXES: dict[str | None, str] = {"embed": "fsdp", "fsdp": "fsdp", "experts": "experts"}
 _MESH_AXES |= dict.fromkeys(["heads", "mlp", "vocab", "tensor"], "tensor")
 _LARGE = 1 << 16  # Elements of one layer's parameter.
 
@@ -17,7 +18,7 @@ class Cuts:
     """Which mesh axis cuts each axis of a model's parameters, and of the optimizer's state."""
 
     def __init__(self, config: Config) -> None:
-        self.sizes: Mapping[str, int] = {"fsdp": config.parallel.fsdp, "tensor": config.parallel.tensor}
+        self.sizes: Mapping[str, int] = {axis: getattr(config.parallel, axis) for axis in MESH_AXES[1:]}
         self._declared: dict[str, Declaration] = flatten(declarations(config.model))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
@@ -51,11 +52,20 @@ class Cuts:
 
 def check_mesh(config: Config, devices: int) -> None:
     parallel = config.parallel
-    if devices % (parallel.fsdp * parallel.tensor):
+    if devices % parallel.group:
+        sizes = [f"parallel.{axis}={size}" for axis in MESH_AXES[1:] if (size := getattr(parallel, axis)) > 1]
         raise UserError(
-            f"parallel.fsdp={parallel.fsdp} times parallel.tensor={parallel.tensor} does not divide {devices} devices.",
+            f"{' times '.join(sizes)} does not divide {devices} devices.",
             "Choose sizes whose product does. The devices that are left form the data axis.",
         )
+    if parallel.experts > 1:
+        declared = flatten(declarations(config.sized().model)).values()
+        counts = {one.shape[one.axes.index("experts")] for one in declared if "experts" in one.axes}
+        if uneven := [count for count in counts or {0} if count % parallel.experts or not count]:
+            raise UserError(
+                f"parallel.experts={parallel.experts} cannot share out the model's {uneven[0]} experts evenly.",
+                "Choose a divisor of their number, in a model that has some, as with --model.mlp=moe.",
+            )
     for layer in config.model.layers:
         for axis, fields in {"fsdp": ["d_model"], "tensor": ["num_heads", "num_kv_heads", "d_ff"]}.items():
             for field in fields:

@@ -1,13 +1,14 @@
 """Two ways to spread one pure step over devices.
 
 A step is `step(state, batch, total) -> (state, results)`. Its batch is [micro-batches, rows, ...], and `total` sums a
-value over the devices that hold other rows. Under pmap the step sees one device's rows. On a mesh it sees all of them,
-the compiler adds the communication, and `total` has nothing to do.
+value over the devices that hold other rows, or with `largest` takes its maximum. Under pmap the step sees one device's
+rows. On a mesh it sees all of them, the compiler adds the communication, and `total` has nothing to do.
 """
 
 import abc
 import functools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,12 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from transformer_jax.config import Config
+from transformer_jax.ops.mesh import BATCH_AXES, MESH_AXES
 from transformer_jax.parallel.sharding import Cuts, check_mesh
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[Any, Any, Callable[[Any], Any]], tuple[Any, Any]]
+Step = Callable[[Any, Any, Callable[..., Any]], tuple[Any, Any]]
 
 
 class Strategy(abc.ABC):
@@ -108,7 +110,7 @@ class Pmap(Strategy):
 
     def compile(self, step: Step, donate: bool = False) -> Any:
         def on_device(state: Any, batch: Any) -> tuple[Any, Any]:
-            return step(state, batch, lambda value: jax.lax.psum(value, "data"))
+            return step(state, batch, lambda x, largest=False: (jax.lax.pmax if largest else jax.lax.psum)(x, "data"))
 
         return jax.pmap(
             on_device,
@@ -155,18 +157,17 @@ def _copies_on(mesh: Mesh, state: Any) -> Any:
 
 
 class Sharded(Strategy):
-    """A mesh with the axes data, fsdp and tensor."""
+    """A mesh with the axes data, fsdp, experts and tensor."""
 
-    batch_axes = ("data", "fsdp")
+    batch_axes = BATCH_AXES
 
     def __init__(self, devices: Sequence[Any], cuts: Cuts) -> None:
-        self._cuts, fsdp, tensor = cuts, cuts.sizes["fsdp"], cuts.sizes["tensor"]
-        shape, names = (len(devices) // (fsdp * tensor), fsdp, tensor), ("data", "fsdp", "tensor")
+        self._cuts, shape = cuts, (len(devices) // math.prod(cuts.sizes.values()), *cuts.sizes.values())
         if devices[0].platform == "tpu":  # Lays the axes along the slice's links.
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
         else:
             grid = np.array(devices).reshape(shape)
-        self.mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * 3)
+        self.mesh = Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
 
     def _spec(self, name: str, shape: tuple[int, ...]) -> PartitionSpec:
         return PartitionSpec(*self._cuts(name, shape))
@@ -187,7 +188,7 @@ class Sharded(Strategy):
             # Between layers the tensor axis splits the length, so that what remat keeps is sharded too.
             rules: Any = [("batch", self.batch_axes), ("length", "tensor"), ("stream", None)]
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), nn.logical_axis_rules(rules):
-                state, results = step(state, merged, lambda value: value)
+                state, results = step(state, merged, lambda x, largest=False: x)
             replicated = NamedSharding(self.mesh, PartitionSpec())
             return jax.lax.with_sharding_constraint((state, results), (self.shardings(state), replicated))
 

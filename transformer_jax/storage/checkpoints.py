@@ -258,6 +258,7 @@ class Saver(Checkpoints):
 
 def diverged(what: str, step: int) -> Diverged:
     return Diverged(
-        f"Training diverged: {what} is not finite at step {step}. The checkpoints from before it are kept.",
-        "Lower train.learning_rate, raise train.warmup_steps or set train.clip_norm, and train in a new folder.",
+        f"Training diverged: {what} is not finite at step {step}.",
+        "The checkpoints from before it are kept. Lower train.learning_rate, raise train.warmup_steps or set "
+        "train.clip_norm, and train in a new folder.",
     )

@@ -12,7 +12,7 @@ from transformer_jax.data.tokenizers import KINDS, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json, write_json, write_whole
 from transformer_jax.model.parameters import Parameters
-from transformer_jax.storage.provenance import require_plugins
+from transformer_jax.storage.provenance import require_built_ins, require_plugins
 
 FORMAT_VERSION = 2
 _SINCE_FORMAT_2 = ("preset", "overrides", "plugins", "code")
@@ -103,6 +103,7 @@ def read_description(folder: epath.Path) -> Description:
         require_plugins(content.get("plugins", []), folder)
         newer = {name: content[name] for name in _SINCE_FORMAT_2 if name in content}
         config = Config.from_dict(content)
+        require_built_ins(config.components(), content.get("plugins", []), folder)
         return Description(content["kind"], config, tokenizer, content["corpus"], content["adopted"], **newer)
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing.", remedy) from None

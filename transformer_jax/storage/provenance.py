@@ -87,7 +87,8 @@ def _flag(record: Record, folder: epath.Path) -> str:
 
 
 def require_plugins(records: list[Record], folder: epath.Path) -> None:
-    missing = [record for record in records if not all(registry.lookup(*one) for one in record["components"])]
+    plugged = [[one.kind, one.name] for one in registry.every() if one.plugin]
+    missing = [record for record in records if not all(one in plugged for one in record["components"])]
     if missing:
         names = ", ".join(f"the {kind} {name}" for record in missing for kind, name in record["components"])
         fetch = " Download a copy before you name it." * is_remote(folder)
@@ -96,6 +97,16 @@ def require_plugins(records: list[Record], folder: epath.Path) -> None:
             f"If you trust that code, add {' '.join(_flag(record, folder) for record in missing)} "
             f"(in Python, import it first).{fetch}",
         )
+
+
+def require_built_ins(components: Iterable[registry.Component], records: list[Record], folder: epath.Path) -> None:
+    """A plugin may have taken the name of a built-in component that the folder was trained with."""
+    for one in components:
+        if one.plugin and not any([one.kind, one.name] in record["components"] for record in records):
+            raise UserError(
+                f"{folder} was trained with the built-in {one.kind} {one.name}, which the {one} replaces.",
+                "Leave out that plugin, or give its component another name.",
+            )
 
 
 def changed_plugins(records: list[Record]) -> list[Record]:

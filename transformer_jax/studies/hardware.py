@@ -49,7 +49,7 @@ def this_machine() -> Machine:
 
 def default_jobs(machine: Machine, parallel: ParallelConfig, parameters: int = 0) -> int:
     """One run for each core or chip, or for each group of them that a run is told to take, as far as memory goes."""
-    group = parallel.fsdp * parallel.tensor
+    group = parallel.group
     if machine.chips:
         return max(1, machine.chips // group)
     fitting = machine.memory / (_WORKER_BYTES + _BYTES_A_PARAMETER * parameters)
@@ -80,5 +80,5 @@ def _chips(machine: Machine, job: int, jobs: int, group: int) -> dict[str, str]:
 
 
 def shares(machine: Machine, jobs: int, parallel: ParallelConfig) -> list[Share]:
-    group = parallel.fsdp * parallel.tensor
+    group = parallel.group
     return [Share(_part(machine.cores, job, jobs), _chips(machine, job, jobs, group)) for job in range(jobs)]

@@ -54,7 +54,7 @@ def _task(run: Run, folder: epath.Path, found: Survey, workdir: epath.Path) -> T
     incidental: dict[str, Any] = {
         "data.cache_dir": config.data.cache_dir or os.fspath(workdir / "cache"),
         # The split of a CPU changes the rounding, so it must not depend on --jobs or on the machine.
-        "parallel.cpu_devices": parallel.cpu_devices or parallel.fsdp * parallel.tensor,
+        "parallel.cpu_devices": parallel.cpu_devices or parallel.group,
     }
     incidental |= {} if run.role == "seed" else {"train.bleu_sentences": 0}
     scored = {name: run.scoring_fingerprint(name) for name in found.study.metrics if run.role == "seed"}

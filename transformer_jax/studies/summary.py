@@ -9,6 +9,7 @@ from etils import epath
 
 from transformer_jax.config.resolving import overrides_of
 from transformer_jax.evaluation.statistics import metric_named
+from transformer_jax.model.parameters import count_active_parameters
 from transformer_jax.storage.description import FORMAT_VERSION
 from transformer_jax.studies import scaling, tuning, verdicts
 from transformer_jax.studies.arms import Run, plugins_of
@@ -42,6 +43,7 @@ def _row(study: Study, outcome: Outcome) -> Row:
         "changes": arm.variant.changes,
         "seeds": len(done),
         "parameters": done[0]["parameters"] if done else arm.parameters,
+        "active_parameters": count_active_parameters(arm.resolved.model),
         "flops": done[0].get("flops", run.flops) if done else run.flops,
         "seconds": _median(done, "seconds"),
         "tokens_per_second": _median(done, "tokens_per_second"),

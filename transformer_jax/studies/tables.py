@@ -47,7 +47,8 @@ def seeds(row: Row) -> str:
 
 
 def costs(row: Row) -> list[str]:
-    return [f"{row['parameters']:,}", wording.flops(row["flops"]), wording.time(row["seconds"])]
+    active = f" ({row['active_parameters']:,} active)" * (row["active_parameters"] < row["parameters"])
+    return [f"{row['parameters']:,}{active}", wording.flops(row["flops"]), wording.time(row["seconds"])]
 
 
 def main_table(report: Report) -> Table:

@@ -136,7 +136,7 @@ def perform(task: Task, tell: Callable[[int], None]) -> None:
         try:
             result = (result or _train(task, folder, tell)) | {"status": "done"}
         except Diverged as error:
-            result = {"status": "diverged", "reason": error.cause.partition(" The checkpoints")[0]}
+            result = {"status": "diverged", "reason": error.cause}
         if task.scored and result["status"] == "done":
             decode = dataclasses.replace(task.inputs.resolved(config).decode, bleu_tokenizer=task.inputs.bleu_tokenizer)  # type: ignore[arg-type]
             found = measure(

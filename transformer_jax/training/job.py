@@ -18,7 +18,7 @@ from transformer_jax.data.rows import Rows, rows_of
 from transformer_jax.data.summary import log_summary
 from transformer_jax.data.token_cache import open_cache
 from transformer_jax.files import to_path
-from transformer_jax.model.parameters import Parameters, count_parameters
+from transformer_jax.model.parameters import Parameters, count_active_parameters, count_parameters
 from transformer_jax.parallel import devices
 from transformer_jax.parallel.hosts import on_leader
 from transformer_jax.parallel.sharding import check_mesh
@@ -127,9 +127,9 @@ class _Job:
         record: Record,
     ) -> None:
         config = run.config
-        logger.info(
-            f"{count_parameters(config.model):,} parameters, on {len(self.devices)} {strategy.platform} devices."
-        )
+        count, active = count_parameters(config.model), count_active_parameters(config.model)
+        of_them = f", {active:,} of them active for a token" * (active < count)
+        logger.info(f"{count:,} parameters{of_them}, on {len(self.devices)} {strategy.platform} devices.")
         notices.of_settings_without_effect(config, run.overrides or {})
         validation = Validation(config, steps, strategy, run.tokenizer, data.dev, data.dev_pairs) if data.dev else None
         loop = Loop(config, self.folder, steps, strategy, data.train, validation, saver, self._stop)

@@ -17,11 +17,12 @@ from etils import epath
 from transformer_jax.config import Config
 from transformer_jax.data.batches import Cursor, prefetch, training_batches
 from transformer_jax.data.rows import Rows
-from transformer_jax.errors import Stopped
+from transformer_jax.errors import Diverged, Stopped
 from transformer_jax.parallel.hosts import is_leader, on_leader
 from transformer_jax.parallel.strategies import Strategy
 from transformer_jax.storage.checkpoints import Record, Saver, best_of, diverged
 from transformer_jax.training.costs import chip_of, flops_per_token
+from transformer_jax.training.diagnostics import History
 from transformer_jax.training.metrics import MetricLog, Row
 from transformer_jax.training.progress import ProgressReport
 from transformer_jax.training.step import Steps, TrainState, programs
@@ -50,7 +51,7 @@ class _Monitor:
         self._share_a_token = chip and flops_per_token(config) / (chip.flops * strategy.mesh.size)
         self.log = MetricLog(folder, step) if is_leader() else None
         self.progress = ProgressReport(step, self._train.steps)
-        self.stop_voted = False
+        self.stop_voted, self._history = False, History()
         self._first, self._steps, self._tokens, self._since = step + 1, 0, 0, time.perf_counter()
 
     def add(self, step: int, results: Any) -> None:
@@ -66,6 +67,7 @@ class _Monitor:
         self._since += seconds
 
     def _take(self, step: int, results: Row) -> None:
+        self._history.add(step, results)
         for name in ("loss", "gradient_norm"):
             if not math.isfinite(results[name]):
                 raise diverged(f"the {name.replace('_', ' ')}", step)
@@ -83,6 +85,20 @@ class _Monitor:
             self.log.write(row)
         if logged or step == self._first:  # The first step includes the compilation.
             self._steps, self._tokens, self._since = 0, 0, time.perf_counter()
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Adds to the message of a run that diverges what its layers did before."""
+        try:
+            yield
+        except Diverged as error:
+            if not self._train.log_layers:
+                raise Diverged(
+                    error.cause, f"{error.remedy} --train.log_layers shows which layer grows first."
+                ) from None
+            if self.log:
+                self.log.plot()
+            raise Diverged(f"{error.cause} {self._history.first_to_grow()}".strip(), error.remedy) from None
 
     def close(self) -> None:
         self.progress.close()
@@ -115,6 +131,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             stack.callback(self.saver.wait)
             monitor = stack.enter_context(contextlib.closing(_Monitor(config, strategy, self.folder, start.step)))
+            stack.enter_context(monitor.explaining())
             ready = stack.enter_context(contextlib.closing(prefetch((strategy.put(b), at) for b, at in batches)))
             profile = stack.enter_context(contextlib.ExitStack())
             for step, (batch, cursor) in zip(range(start.step + 1, config.train.steps + 1), ready, strict=False):

@@ -51,7 +51,7 @@ def advice(config: Config, memory: dict[str, int], available: int, devices: int,
     """Flags that would make a run smaller on each device, the likeliest help first."""
     model, parallel, rows = config.model, config.parallel, micro_batch_rows(config, platform)
     state = sum(memory.values()) - memory["activations"]
-    fsdp, tensor = math.gcd(devices // parallel.tensor, model.d_model), 2 * parallel.tensor
+    fsdp, tensor = math.gcd(devices // (parallel.tensor * parallel.experts), model.d_model), 2 * parallel.tensor
     options = {
         "more devices or a smaller model, since the weights and the optimizer alone do not fit": (
             state * parallel.fsdp / fsdp > available

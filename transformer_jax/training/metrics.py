@@ -1,4 +1,4 @@
-"""A run's measurements: `metrics.jsonl`, TensorBoard's events and `curves.png`."""
+"""A run's measurements: `metrics.jsonl` and TensorBoard's events."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from transformer_jax.files import is_remote, whole_file, write_whole
+from transformer_jax.files import is_remote, write_whole
 
 Row = dict[str, Any]
 
@@ -58,29 +58,9 @@ class MetricLog:
             write_whole(self._folder / "tensorboard" / path.name, path.read_bytes())
 
     def plot(self) -> None:
-        from matplotlib.figure import Figure
+        from transformer_jax.training import curves
 
-        panels = {
-            "Loss (nats a token)": ["loss", "dev_loss"],
-            "Dev BLEU": ["dev_bleu"],
-            "Learning rate": ["learning_rate"],
-        }
-        sown = sorted({name for row in self._rows for name in row if "/" in name})
-        panels |= {name.replace("$", r"\$"): [name] for name in sown}  # Matplotlib reads $...$ as mathematics.
-        panels = {title: names for title, names in panels.items() if series(self._rows, names[0])[0]}
-        if not panels:
-            return
-        rows, columns = -(-len(panels) // 3), min(3, len(panels))
-        figure = Figure(figsize=(4 * columns, 3.2 * rows), layout="constrained")
-        for place, (title, names) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(rows, columns, place)
-            for name in names:
-                axes.plot(*series(self._rows, name), "o-" if name.startswith("dev") else "-", label=name, markersize=3)
-            axes.set(title=title, xlabel="Step")
-            axes.spines[["top", "right"]].set_visible(False)
-        figure.axes[0].legend(frameon=False)
-        with whole_file(self._folder / "curves.png") as stream:
-            figure.savefig(stream, format="png", dpi=120)
+        curves.draw(self._rows, self._folder)
 
     def close(self) -> None:
         self._board.close()

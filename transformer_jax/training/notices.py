@@ -34,6 +34,8 @@ def of_settings_without_effect(config: Config, overrides: Container[str]) -> Non
         changed = name in overrides or (is_plugged and name.startswith("train."))
         if changed and values[name] != FIELDS[name].default:
             logger.warning(f"{name}={values[name]} has no effect: {reason}.")
+    if config.model.biases is True and values.get("dot_product.qkv_biases"):
+        logger.warning("dot_product.qkv_biases has no effect: with model.biases, every projection has a bias.")
     for warning in unheeded(config):
         logger.warning(warning)
 

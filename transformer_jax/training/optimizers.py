@@ -1,16 +1,18 @@
 """The chosen schedule and optimizer, given what they ask for."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.config import Config, TrainConfig, registry
 from transformer_jax.config.fields import require
-from transformer_jax.model.parameters import declarations
+from transformer_jax.model.parameters import Parameters, declarations, flatten, unflatten
 from transformer_jax.parallel.strategies import in_shares
 
 # The traced settings of `train`, by name. The step takes them as data, so runs that differ in them share one program.
@@ -45,32 +47,71 @@ def learning_rate(config: Config, step: Int[Array, ""] | int, recipe: Recipe | N
     return recipe["learning_rate"] * jnp.where(step < warmup, step / warmup, share)
 
 
+class Optimizer(NamedTuple):
+    """An Optax transformation, and where it wants its next gradient: `(state, parameters) -> parameters`."""
+
+    init: Callable[..., Any]
+    update: Callable[..., tuple[Any, Any]]
+    gradient_point: Callable[[Any, Parameters], Parameters]
+
+
+def _chosen(config: Config, recipe: Recipe, declared: Parameters, **offered: Any) -> Optimizer:
+    decay_mask = jax.tree.map(lambda one: one.role in ("matrix", "embedding"), declared)
+    made = call_chosen("optimizer", config, recipe, declarations=declared, decay_mask=decay_mask, **offered)
+    require(
+        hasattr(made, "init") and hasattr(made, "update"),
+        f"The {registry.find('optimizer', config.train.optimizer)} returns a {type(made).__name__}.",
+        "Return an optax.GradientTransformation.",
+    )
+    return Optimizer(made.init, made.update, getattr(made, "gradient_point", lambda _, parameters: parameters))
+
+
+def _by_role(config: Config, rate: Array | float, recipe: Recipe, share: Callable[..., Any]) -> Optimizer:
+    """One optimizer for all parameters, or else one for those of each role, at its own rate and the same decay."""
+    train, declared = config.train, declarations(config.model)
+    ratios = {"embedding": train.embedding_rate_ratio, "matrix": train.matrix_rate_ratio / config.model.width_ratio}
+    ratios |= dict.fromkeys(["scale", "bias"], train.vector_rate_ratio)
+    if set(ratios.values()) == {1} and config.model.width_ratio == 1:
+        return _chosen(config, recipe, declared, learning_rate=rate, in_shares=share, width_ratio=1.0)
+    roles = {name: one.role for name, one in flatten(declared).items()}
+
+    def part(tree: Parameters, role: str) -> Parameters:
+        return unflatten_dict({name: leaf for name, leaf in flatten(tree).items() if roles[name] == role}, sep="/")
+
+    def joined(parts: Iterable[Parameters]) -> Parameters:
+        return unflatten({name: leaf for one in parts for name, leaf in flatten(one).items()}, declared)
+
+    def one(role: str) -> Optimizer:
+        own = recipe | {"weight_decay": recipe["weight_decay"] / ratios[role]}
+        offered = {"learning_rate": rate * ratios[role], "width_ratio": config.model.width_ratio ** (role == "matrix")}
+        return _chosen(config, own, part(declared, role), in_shares=share, **offered)
+
+    each = {role: one(role) for role in ratios if role in roles.values()}
+
+    def update(gradients: Parameters, state: Any, parameters: Parameters) -> tuple[Parameters, Any]:
+        found = {role: x.update(part(gradients, role), state[role], part(parameters, role)) for role, x in each.items()}
+        return joined(updates for updates, _ in found.values()), {role: after for role, (_, after) in found.items()}
+
+    return Optimizer(
+        lambda parameters: {role: x.init(part(parameters, role)) for role, x in each.items()},
+        update,
+        lambda state, parameters: joined(x.gradient_point(state[r], part(parameters, r)) for r, x in each.items()),
+    )
+
+
 def make_optimizer(
     config: Config, rate: Array | float, recipe: Recipe | None = None, shared_out: bool = False
-) -> optax.GradientTransformation:
+) -> Optimizer:
     """The optimizer at one step's rate, after clipping.
 
     With `shared_out`, the devices of a pmap step each do a share of the work that the optimizer gives to `in_shares`.
     """
-    declared = declarations(config.model)
-    optimizer = call_chosen(
-        "optimizer",
-        config,
-        recipe or recipe_of(config),
-        learning_rate=rate,
-        declarations=declared,
-        decay_mask=jax.tree.map(lambda one: one.role in ("matrix", "embedding"), declared),
-        in_shares=in_shares if shared_out else lambda function, *stacks: function(*stacks),
-    )
-    require(
-        hasattr(optimizer, "init") and hasattr(optimizer, "update"),
-        f"The {registry.find('optimizer', config.train.optimizer)} returns a {type(optimizer).__name__}.",
-        "Return an optax.GradientTransformation.",
-    )
+    share = in_shares if shared_out else lambda function, *stacks: function(*stacks)
+    optimizer = _by_role(config, rate, recipe or recipe_of(config), share)
 
     def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
         if config.train.clip_norm:
             gradients, _ = optax.clip_by_global_norm(config.train.clip_norm).update(gradients, optax.EmptyState())
         return optimizer.update(gradients, state, parameters)
 
-    return optax.GradientTransformation(optimizer.init, update)
+    return optimizer._replace(update=update)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from transformer_jax.config import Config
-from transformer_jax.model.parameters import declarations, flatten
+from transformer_jax.model.parameters import count_active_parameters, declarations, flatten
 from transformer_jax.parallel.sharding import Cuts, check_mesh
 from transformer_jax.training.costs import CHIPS, Chip, chip_of, flops_per_token
 from transformer_jax.training.memory import advice, estimate_memory
@@ -37,6 +37,7 @@ def _estimate(config: Config, devices: int, chip: Chip, utilisation: float) -> d
     flops = flops_per_token(config)
     return {
         "parameters": sum(components.values()),
+        "active_parameters": count_active_parameters(config.model),
         "parameters_by_component": components,
         "flops_per_token": flops,
         "tokens": tokens,
@@ -54,7 +55,7 @@ def plan_run(config: Config, topology: str, devices: int, utilisation: float) ->
     """With a topology, the TPU compiler gives the memory and says whether it fits."""
     config = as_it_will_run(config)
     chips = slice_devices(topology) if topology else []
-    devices = len(chips) or devices or math.lcm(8, config.parallel.fsdp * config.parallel.tensor)
+    devices = len(chips) or devices or math.lcm(8, config.parallel.group)
     check_mesh(config, devices)
     for warning in [] if chips else Cuts(config).warnings():  # With chips, the mesh gives them.
         logger.warning(warning)

@@ -18,18 +18,18 @@ from transformer_jax.config.tree import setting_named
 from transformer_jax.data.batches import row_layout
 from transformer_jax.data.rows import Batch
 from transformer_jax.errors import UserError
-from transformer_jax.model.attention import kernel_obstacle
+from transformer_jax.model.fusing import kernel_obstacle
 from transformer_jax.model.parameters import Parameters, init_parameters, parameter_shapes, to_variables
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.dropout import row_keys
 from transformer_jax.ops.losses import Output, output_logits, token_log_probabilities
 from transformer_jax.parallel.strategies import Pmap, Strategy
-from transformer_jax.training import sown
+from transformer_jax.training import diagnostics, sown
 from transformer_jax.training.optimizers import Recipe, call_chosen, learning_rate, make_optimizer, recipe_of
 
 logger = logging.getLogger(__name__)
 
-Total = Callable[[Any], Any]
+Total = Callable[..., Any]
 Results = dict[str, Array]
 
 
@@ -52,7 +52,11 @@ def program_of(config: Config) -> Config:
     def shapes_it(name: str) -> bool:
         field, group = setting_named(name), name.partition(".")[0]
         is_recipe = field.affects >= Affects.TRAINING and group not in ("data", "decode") and not field.traced
-        return (is_recipe and name != "train.init_from") or group == "model" or name == "data.max_length"
+        return (
+            (is_recipe and name != "train.init_from")
+            or group == "model"
+            or name in ("data.max_length", "train.log_layers")
+        )
 
     return Config().override({name: value for name, value in config.flat().items() if shapes_it(name)})
 
@@ -97,7 +101,11 @@ class Steps:
 
     @classmethod
     def fitted(cls, config: Config, strategy: Strategy) -> "Steps":
-        if obstacle := kernel_obstacle(config.model, strategy.platform):
+        watched = config.train.log_layers and config.model.attention_kernel != "xla"
+        if (
+            obstacle := kernel_obstacle(config.model, strategy.platform)
+            or "train.log_layers reads the scores" * watched
+        ):
             logger.warning(f"Using XLA's attention, not {config.model.attention_kernel}: {obstacle}.")
             config = config.override({"model.attention_kernel": "xla"})
         most_rows = micro_batch_rows(config, strategy.platform)
@@ -111,7 +119,8 @@ class Steps:
         def run(model: Transformer) -> tuple[Array, Output]:
             return model.hidden(batch.target, batch.source, rng), model.output()
 
-        return Transformer(self.config.model).apply(variables, method=run, mutable=sown.COLLECTIONS)
+        wanted = sown.COLLECTIONS + ["diagnostics"] * (self.config.train.log_layers and rng is not None)
+        return Transformer(self.config.model).apply(variables, method=run, mutable=wanted)
 
     def _objective(self, hidden: Array, output: Output, labels: Array, weights: Array) -> Array:
         objective = registry.find("objective", self.config.train.objective)
@@ -140,31 +149,36 @@ class Steps:
         rngs = row_keys(seed, step, batch.rows.ravel()).reshape(*batch.rows.shape, 2)
         variables, to_stored = jax.vjp(lambda stored: to_variables(stored, self.config.model), parameters)
 
-        def loss(variables: Any, micro: Batch, rng: Array) -> tuple[Array, Results]:
+        def loss(variables: Any, micro: Batch, rng: Array) -> tuple[Array, tuple[Results, Results]]:
             weights = jax.tree.map(lambda mask, count: mask / jnp.maximum(count, 1), real(micro), tokens)
             (hidden, output), collections = self._forward(variables, micro, rng)
+            layers = diagnostics.collect(collections.pop("diagnostics", {}), weights, self.config.model)
             extras = sown.collect(collections, weights)
             value = self._objective(hidden, output, micro.labels, weights["decoder"])
             value += sum(extra for name, extra in extras.items() if name.startswith("losses/"))
-            return value, {"loss": value, **extras}
+            return value, ({"loss": value, **extras}, layers)
 
-        def accumulate(sums: Any, inputs: tuple[Batch, Array]) -> tuple[Any, Results]:
+        def accumulate(sums: Any, inputs: tuple[Batch, Array]) -> tuple[Any, Any]:
             gradients, results = jax.grad(loss, has_aux=True)(variables, *inputs)
             return jax.tree.map(jnp.add, sums, gradients), results
 
-        gradients, results = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, variables), (batch, rngs))
+        gradients, (results, layers) = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, variables), (batch, rngs))
         results, gradients = total((jax.tree.map(jnp.sum, results), to_stored(gradients)[0]))
-        return results | {"tokens": tokens["decoder"]}, gradients
+        return results | diagnostics.combine(layers, total) | {"tokens": tokens["decoder"]}, gradients
 
     def train(self, state: TrainState, inputs: tuple[Batch, Array], total: Total) -> tuple[TrainState, Results]:
         """One update. Beside the batch come the hosts' votes to stop, so that all stop at the same step."""
         (batch, votes), step, recipe = inputs, state.step + 1, state.recipe
-        results, gradients = self.loss_and_gradients(state.parameters, recipe["seed"], step, batch, total)
         rate = learning_rate(self.config, step, recipe)
         optimizer = make_optimizer(self.config, rate, recipe, self.share_optimizer)
+        point = optimizer.gradient_point(state.optimizer, state.parameters)
+        results, gradients = self.loss_and_gradients(point, recipe["seed"], step, batch, total)
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.parameters)
         parameters: Any = optax.apply_updates(state.parameters, updates)
         results |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients), "votes": total(votes.sum())}
+        if self.config.train.log_layers:
+            results |= diagnostics.norms("gradient_norm", gradients, self.config.model)
+            results |= diagnostics.norms("update_norm", updates, self.config.model)
         return TrainState(step, parameters, optimizer_state, recipe), results
 
     def evaluate(self, parameters: Parameters, batch: Batch, total: Total) -> tuple[None, tuple[Array, Array]]:

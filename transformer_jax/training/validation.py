@@ -33,7 +33,7 @@ class Validation:
     ) -> None:
         self._steps, self._strategy, self._tokenizer, self._rows, self._pairs = steps, strategy, tokenizer, rows, pairs
         self._config, self._evaluate = config, programs(steps, strategy).evaluate
-        if pairs and config.parallel.fsdp * config.parallel.tensor > 1:
+        if pairs and config.parallel.group > 1:
             logger.info("Dev BLEU is left out: decoding would put the whole model on one device.")
             self._pairs = []
 

@@ -16,17 +16,20 @@ _ALIASES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu
 class Link(NamedTuple):
     """One of our parameters and one of their tensors.
 
-    In `theirs`, `{n}` stands for the layer, and `{_1}` for a suffix that is there only in a gated block.
+    In `theirs`, `{n}` stands for the layer, `{e}` for the expert, and `{_1}` for a suffix of gated blocks.
 
     Attributes:
       transposed: their matrix is [out, in].
-      third: ours is this third of their last axis.
+      third: ours is this third of their outputs, or with `by_head` of each head's.
+      offset: ours is theirs plus this.
     """
 
     ours: str
     theirs: str
     transposed: bool = False
     third: int | None = None
+    by_head: bool = False
+    offset: float = 0.0
 
 
 class Family(NamedTuple):
@@ -34,11 +37,13 @@ class Family(NamedTuple):
 
     Attributes:
       read: their config.json -> the fields of a ModelConfig. An output matrix in the file decides the tying.
-      write: a ModelConfig -> the nearest config.json. Reading it back shows what it cannot express.
+      write: a layer's ModelConfig -> the nearest config.json. Reading it back shows what it cannot express.
       links: every tensor that the family may have, the embedding first. Those that a config lacks are passed over.
       other_settings: those of their config.json that `write` leaves out, but that `read` knows or that change nothing.
       buffers: a pattern for the names of tensors that some files hold, and that Transformers does not read.
       base: a prefix that some files leave off the names.
+      write_layers: the whole ModelConfig -> the settings that say how its layers differ.
+      output: the name of their output matrix.
     """
 
     architecture: str
@@ -48,15 +53,17 @@ class Family(NamedTuple):
     other_settings: frozenset[str]
     buffers: str = ""
     base: str = ""
+    write_layers: Callable[[ModelConfig], Settings] = lambda config: {}
+    output: str = "lm_head.weight"
 
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def linear(ours: str, theirs: str, transposed: bool = True, third: int | None = None) -> Iterator[Link]:
-    yield Link(f"{ours}/kernel", f"{theirs}.weight", transposed, third)
-    yield Link(f"{ours}/bias", f"{theirs}.bias", third=third)
+def linear(ours: str, theirs: str, transposed: bool = True, **part: Any) -> Iterator[Link]:
+    yield Link(f"{ours}/kernel", f"{theirs}.weight", transposed, **part)
+    yield Link(f"{ours}/bias", f"{theirs}.bias", **part)
 
 
 def norm(ours: str, theirs: str) -> Iterator[Link]:

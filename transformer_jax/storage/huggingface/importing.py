@@ -6,7 +6,7 @@ import logging
 import numpy as np
 from etils import epath
 
-from transformer_jax.config import Config
+from transformer_jax.config import Config, ModelConfig
 from transformer_jax.data.tokenizers import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json
@@ -41,7 +41,7 @@ def family_of(settings: Settings, name: object) -> Family:
         if settings.get(key):
             raise quantised(f"its config.json has {key}")
     family = FAMILIES[kind]
-    known = _COMMON | family.other_settings | family.write(Config().model).keys()
+    known = _COMMON | family.other_settings | (family.write(ModelConfig()) | family.write_layers(ModelConfig())).keys()
     notes = {key for key in settings if key.startswith("_") or key.endswith("_version")}
     if unknown := [key for key, value in settings.items() if value not in (None, {}, []) and key not in known | notes]:
         raise UserError(
@@ -128,7 +128,7 @@ def load_pretrained(folder: epath.Path) -> Bundle:
         )
     tensors = read_weights(folder, family.architecture)
     # A config may call a model tied whatever its file holds.
-    if (output := tensors.get("lm_head.weight")) is not None:
+    if (output := tensors.get(family.output)) is not None:
         fields["tie_embeddings"] = np.array_equal(output, find(tensors, family, family.links[0].theirs))
     config = _config(fields, settings, found).sized(tokenizer.size)
     parameters = from_tensors(tensors, family, config.model)

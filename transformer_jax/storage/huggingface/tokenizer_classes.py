@@ -18,6 +18,9 @@ from transformer_jax.storage.huggingface.family import Settings
 from transformer_jax.storage.huggingface.tokenizer_files import converted, sentencepiece_model
 
 AS_IT_IS = "PreTrainedTokenizer"
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class Pieces(NamedTuple):
@@ -68,6 +71,30 @@ def _gpt2(pieces: Pieces, settings: Settings) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(pieces.vocab, pieces.merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _gpt_neox(pieces: Pieces, settings: Settings) -> Tokenizer:
+    tokenizer = _gpt2(pieces, settings)
+    tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def _qwen2(pieces: Pieces, settings: Settings) -> Tokenizer:
+    tokenizer = _gpt_neox(pieces, settings)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"), as_bytes])
+    return tokenizer
+
+
+def cuts_like_qwen2(tokenizer_json: bytes) -> bool:
+    return json.dumps(_QWEN2_WORDS).encode() in tokenizer_json
+
+
+def _gemma(pieces: Pieces, settings: Settings) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(pieces.vocab, pieces.merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer
 
 
@@ -128,6 +155,24 @@ CLASSES = {
         _from_merges,
         ("vocab.json", "merges.txt"),
         dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    ),
+    "GPTNeoXTokenizer": Class(
+        _gpt_neox,
+        _from_merges,
+        ("vocab.json", "merges.txt"),
+        dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>") | {"pad_token": "<|padding|>"},
+    ),
+    "Qwen2Tokenizer": Class(
+        _qwen2,
+        _from_merges,
+        ("vocab.json", "merges.txt"),
+        dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+    ),
+    "GemmaTokenizer": Class(
+        _gemma,
+        _from_bpe,
+        ("tokenizer.json",),
+        {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     ),
     "LlamaTokenizer": Class(
         _llama, _from_bpe, ("tokenizer.model",), {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

@@ -14,7 +14,10 @@ from transformer_jax.storage.huggingface.family import Settings, require_default
 from transformer_jax.storage.huggingface.tokenizer_classes import AS_IT_IS, CLASSES, build, require_files
 from transformer_jax.storage.huggingface.tokenizer_files import TIDY_BPE, wrap, wrapping
 
-_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "t5": "T5Tokenizer", "marian": "MarianTokenizer", "llama": AS_IT_IS}
+_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "t5": "T5Tokenizer", "marian": "MarianTokenizer"}
+_DEFAULT_CLASSES |= {"gpt_neox": "GPTNeoXTokenizer", "qwen3": "Qwen2Tokenizer", "gemma2": "GemmaTokenizer"}
+# For these types Transformers passes over the class that a folder names.
+_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": AS_IT_IS, "mixtral": AS_IT_IS}
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _PASSED_ON = ("chat_template", "response_template", "chat_control_tokens", "padding_side", "source_lang", "target_lang")
 
@@ -88,7 +91,9 @@ def _added_tokens(settings: Settings, present: set[str]) -> list[Any]:
 
 
 def _class(folder: epath.Path, model: Settings, settings: Settings, content: Settings) -> str:
-    named = settings.get("tokenizer_class") or model.get("tokenizer_class") or _DEFAULT_CLASSES[model["model_type"]]
+    forced = "transformer_jax" not in model and _FORCED_CLASSES.get(model["model_type"])
+    named = forced or settings.get("tokenizer_class") or model.get("tokenizer_class")
+    named = named or _DEFAULT_CLASSES.get(model["model_type"], AS_IT_IS)
     kind = named.removesuffix("Fast")
     if kind == "TokenizersBackend" or (kind == "LlamaTokenizer" and '"ByteLevel"' in json.dumps(content)):
         return AS_IT_IS
@@ -130,6 +135,8 @@ def _fast(folder: epath.Path, kind: str, settings: Settings, content: Settings, 
     roles = {role: token for role, token in ids.items() if token is not None}
     if kind == "T5Tokenizer":
         wrap(fast, [], [roles["eos_token"]])
+    elif kind == "GPTNeoXTokenizer" and content:
+        wrap(fast, [], [])
     elif not content:  # A tokenizer.json has these two settings built in.
         wrap(fast, *([roles[role]] if settings.get(f"add_{role}") and role in roles else [] for role in _ROLES[:2]))
     return Found(HuggingFace({"tokenizer.json": fast.to_str().encode()}, 0, 0), *wrapping(fast), roles)

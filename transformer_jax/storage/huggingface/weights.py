@@ -10,24 +10,45 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.errors import UserError
 from transformer_jax.model.building import is_gated
 from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
+from transformer_jax.storage.huggingface.descendants import GEMMA2, MISTRAL, MIXTRAL, QWEN2, QWEN3, SMOLLM3
 from transformer_jax.storage.huggingface.family import Family, Link
 from transformer_jax.storage.huggingface.gpt2 import GPT2
+from transformer_jax.storage.huggingface.gpt_neox import GPT_NEOX
 from transformer_jax.storage.huggingface.llama import LLAMA
 from transformer_jax.storage.huggingface.marian import MARIAN
 from transformer_jax.storage.huggingface.t5 import T5
 
 Tensors = dict[str, np.ndarray]
 
-FAMILIES = {"gpt2": GPT2, "llama": LLAMA, "marian": MARIAN, "t5": T5}
+# An export takes the first that expresses its model.
+FAMILIES = {
+    "gpt2": GPT2,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "mixtral": MIXTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "gemma2": GEMMA2,
+    "smollm3": SMOLLM3,
+    "gpt_neox": GPT_NEOX,
+    "marian": MARIAN,
+    "t5": T5,
+}
 
 
-def _names(family: Family, config: ModelConfig) -> Iterator[tuple[Link, list[str]]]:
-    """Each link that this config has, with their name for each of its layers."""
-    shapes, suffix = flatten(parameter_shapes(config)), "_1" * is_gated(config)
+def _names(family: Family, config: ModelConfig) -> Iterator[tuple[Link, dict[str, tuple[int, ...]]]]:
+    """Each link that this config has, with their tensors' names and the layer and the expert that each is."""
+    shapes, suffix = flatten(parameter_shapes(config)), "_1" * is_gated(config.layer(0))
     for link in family.links:
         if link.ours in shapes:
-            layers = shapes[link.ours].shape[0] if "{n}" in link.theirs else 1
-            yield link, [link.theirs.format(n=n, _1=suffix) for n in range(layers)]
+            marks = [mark for mark in "ne" if f"{{{mark}}}" in link.theirs]
+            places = np.ndindex(shapes[link.ours].shape[: len(marks)])
+            yield link, {link.theirs.format(**dict(zip(marks, at, strict=True)), _1=suffix): at for at in places}
+
+
+def _by_head(tensor: np.ndarray, link: Link, config: ModelConfig) -> np.ndarray:
+    heads = config.num_heads if link.by_head and tensor.shape[-1] % config.num_heads == 0 else 1
+    return tensor.reshape(*tensor.shape[:-1], heads, -1)
 
 
 def quantised(sign: str) -> UserError:
@@ -41,7 +62,7 @@ def _aliases(family: Family, name: str) -> list[str]:
 
 
 def find(tensors: Tensors, family: Family, name: str) -> np.ndarray:
-    for candidate in _aliases(family, name) + ["lm_head.weight"] * (name == family.links[0].theirs):
+    for candidate in _aliases(family, name) + [family.output] * (name == family.links[0].theirs):
         if candidate in tensors:
             return tensors[candidate]
     raise UserError(f"The weights lack the tensor {name}.", "Download the model again, with its own config.json.")
@@ -59,8 +80,9 @@ def _is_our_sinusoids(name: str, tensor: np.ndarray, config: ModelConfig) -> boo
 
 def _require_all_used(tensors: Tensors, family: Family, config: ModelConfig) -> None:
     wanted = {alias: name for _, names in _names(family, config) for name in names for alias in _aliases(family, name)}
-    wanted.setdefault("lm_head.weight", family.links[0].theirs)
-    deeper = {link.theirs.format(n=len(names), _1="") for link, names in _names(family, config) if "{n}" in link.theirs}
+    wanted.setdefault(family.output, family.links[0].theirs)
+    layered = [(link, names) for link, names in _names(family, config) if "{n}" in link.theirs]
+    deeper = {link.theirs.format(n=max(names.values())[0] + 1, e=0, _1="") for link, names in layered}
     if extra := (deeper | {name.removeprefix(family.base) for name in deeper}) & set(tensors):
         raise UserError(f"The weights have more layers than config.json says: {min(extra)}.", "Mend config.json.")
     for name, tensor in sorted(tensors.items()):
@@ -86,23 +108,33 @@ def from_tensors(tensors: Tensors, family: Family, config: ModelConfig) -> Param
         if link.transposed:  # It keeps their order in memory, which is quick to copy and is what decoding wants.
             leaf = leaf.reshape(leaf.mT.shape).mT
         leaves[link.ours] = leaf
-        for name, layer in zip(names, leaf if "{n}" in link.theirs else [leaf], strict=True):
-            tensor = find(tensors, family, name)
+        for name, place in names.items():
+            tensor, layer = find(tensors, family, name), leaf[place]
             tensor = tensor.T if link.transposed else tensor.ravel() if layer.ndim == 1 else tensor
-            tensor = tensor if link.third is None else np.array_split(tensor, 3, axis=-1)[link.third]
+            if link.third is not None:
+                thirds = np.array_split(_by_head(tensor, link, config), 3, axis=-1)
+                tensor = thirds[link.third].reshape(*tensor.shape[:-1], -1)
             if tensor.shape != layer.shape:
                 raise UserError(
                     f"The tensor {name} is {tensor.shape}, where config.json calls for {layer.shape}.",
                     "Download the model again, with its own config.json.",
                 )
             layer[...] = tensor
+        if link.offset:
+            leaf += link.offset
     return unflatten(leaves, like)
 
 
 def to_tensors(parameters: Parameters, family: Family, config: ModelConfig) -> Tensors:
     leaves, tensors = flatten(parameters), Tensors()
     for link, names in _names(family, config):
-        for name, layer in zip(names, leaves[link.ours] if "{n}" in link.theirs else [leaves[link.ours]], strict=True):
-            tensor = layer.T if link.transposed else layer[None] if link.ours == "bias" else layer
-            tensors[name] = np.concatenate([tensors[name], tensor], axis=-1) if link.third else tensor
+        for name, place in names.items():
+            tensor = np.asarray(leaves[link.ours][place])
+            tensor = tensor - np.float32(link.offset) if link.offset else tensor
+            if link.third:
+                parts = [
+                    _by_head(x, link, config) for x in (tensors[name].T if link.transposed else tensors[name], tensor)
+                ]
+                tensor = np.concatenate(parts, axis=-1).reshape(*tensor.shape[:-1], -1)
+            tensors[name] = tensor.T if link.transposed else tensor[None] if link.ours == "bias" else tensor
     return tensors

@@ -1,0 +1,73 @@
+"""Sends each token through the experts that were chosen for it, and through no others. No token is ever dropped.
+
+The tokens are laid out expert by expert (Gale et al. 2023). An accelerator multiplies them with a ragged product. XLA
+would compute that on a CPU for every expert, so there each expert's tokens are padded to whole blocks instead.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.ops.mesh import BATCH_AXES, on_mesh
+
+# `down` is [experts d_ff d_model], and the others are [experts d_model d_ff].
+Matrices = dict[str, Array]
+# One expert, from its input and a function that multiplies rows by the matrix of a name.
+Expert = Callable[[Array, Callable[[Array, str], Array]], Array]
+
+
+def _outputs(
+    expert: Expert, matrices: Matrices, x: Float[Array, "tokens d"], choices: Int[Array, "tokens k"], ragged: bool
+) -> Float[Array, "tokens k d"]:
+    count, wanted = len(matrices["down"]), choices.size
+    block = 1 if ragged else min(128, max(1, wanted // (4 * count)))
+    blocks = (wanted + min(count, wanted) * (block - 1)) // block
+    is_for = choices.reshape(-1, 1) == jnp.arange(count)
+    sizes = -(-is_for.sum(0, dtype=jnp.int32) // block) * block
+    ends, nowhere = jnp.cumsum(sizes), blocks * block
+    places = jnp.where(is_for.any(1), ((ends - sizes + jnp.cumsum(is_for, 0) - 1) * is_for).sum(1), nowhere)
+    tokens = jnp.full(nowhere, len(x)).at[places].set(jnp.arange(wanted) // choices.shape[1], mode="drop")
+    owners = (ends[:-1] <= block * jnp.arange(blocks)[:, None]).sum(1)
+
+    def times(rows: Array, name: str) -> Array:
+        if ragged:
+            return jax.lax.ragged_dot(rows, matrices[name], sizes)
+        return (rows.reshape(blocks, block, -1) @ matrices[name][owners]).reshape(nowhere, -1)
+
+    outputs = expert(x.at[tokens].get(mode="fill", fill_value=0), times)
+    return outputs.at[places].get(mode="fill", fill_value=0).reshape(*choices.shape, -1)
+
+
+def _mixed(expert: Expert, matrices: Matrices, x: Array, choices: Array, gates: Array) -> Array:
+    flat = x.reshape(-1, x.shape[-1]), choices.reshape(-1, choices.shape[-1])
+    outputs = functools.partial(_outputs, expert, matrices, *flat)
+    found = jax.lax.platform_dependent(cpu=lambda: outputs(ragged=False), default=lambda: outputs(ragged=True))
+    return (found.reshape(*choices.shape, -1) * gates[..., None]).sum(-2).astype(x.dtype)
+
+
+def mix_experts(
+    expert: Expert,
+    matrices: Matrices,
+    x: Float[Array, "batch length d_model"],
+    choices: Int[Array, "batch length k"],
+    gates: Float[Array, "batch length k"],
+) -> Float[Array, "batch length d_model"]:
+    """Σᵢ gateᵢ · Expert[choiceᵢ](x). A choice that names no expert, such as -1, adds nothing."""
+    if not on_mesh():
+        return _mixed(expert, matrices, x, choices, gates)
+
+    def on_one_device(matrices: Matrices, *rows: Array) -> Array:
+        """The experts stay where they are. The tokens come to them, and the sums go back."""
+        x, choices, gates = jax.lax.all_gather(rows, "experts", tiled=True)
+        first = jax.lax.axis_index("experts") * len(matrices["down"])
+        share = _mixed(expert, matrices, x, choices - first, gates)
+        return jax.lax.psum(jax.lax.psum_scatter(share, "experts", tiled=True), "tensor")
+
+    rows = PartitionSpec(BATCH_AXES)
+    cuts = {name: PartitionSpec("experts", *[None] * (name != "down"), "tensor") for name in matrices}
+    sharded = jax.shard_map(on_one_device, in_specs=(cuts, rows, rows, rows), out_specs=rows, check_vma=False)
+    return sharded(matrices, x, choices, gates)
