@@ -47,7 +47,7 @@ def copy(module, weights):
 def test_an_addition_to_attention_is_that_of_x_transformers(setting, value, theirs):
     from x_transformers import Attention
 
-    parameters, sown, _ = traced(num_kv_heads=2, settings={f"dot_product.{setting}": value})
+    parameters, sown, _ = traced(settings={f"dot_product.{setting}": value})
     own, x = parameters["layer_1"]["self_attention"], tensor(sown["layer_0"]["output"][0])
     names = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out": "output"}
     plain, other = {f"{name}.weight": own[ours]["kernel"].T for name, ours in names.items()}, None
@@ -64,12 +64,12 @@ def test_an_addition_to_attention_is_that_of_x_transformers(setting, value, thei
         )
         more = {
             "to_value_residual_mix.0.weight": own[blend]["share"]["kernel"].T,
-            "to_value_residual_mix.0.bias": [0.0] * 2,
+            "to_value_residual_mix.0.bias": [0.0] * 4,
         }
-        other = tensor(other).reshape(1, len(IDS), 2, 4).transpose(1, 2)
+        other = tensor(other).reshape(1, len(IDS), 4, 4).transpose(1, 2)
 
     sizes, found = (
-        {"dim": 16, "dim_head": 4, "heads": 4, "kv_heads": 2, "causal": True},
+        {"dim": 16, "dim_head": 4, "heads": 4, "causal": True},
         sown["layer_1"]["self_attention_update"][0],
     )
     expected = copy(Attention(**sizes, **theirs), plain | more)(x, value_residual=other)

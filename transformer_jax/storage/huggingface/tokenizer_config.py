@@ -131,6 +131,9 @@ def _fast(folder: epath.Path, kind: str, settings: Settings, content: Settings, 
         if room >= 0 or not is_new:  # A token with no embedding, often a pad, can only be read as plain text.
             added.append(token)
     fast.add_tokens(added)
+    if kind == "Qwen2Tokenizer":  # It forgets how its special tokens treat the spaces around them.
+        special = map(_text, [*_named(settings).values(), *_listed(settings)])
+        fast.add_special_tokens([text for text in special if fast.token_to_id(text) is not None])
     ids = {role: fast.token_to_id(_text(token)) for role, token in _named(settings).items()}
     roles = {role: token for role, token in ids.items() if token is not None}
     if kind == "T5Tokenizer":
