@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pathlib
+import signal
 import socket
 import subprocess
 import sys
@@ -68,6 +69,30 @@ def tiny_config(folder):
             "parallel": {"cpu_devices": 2},
         }
     )
+
+
+def language(tiny, **changes):
+    """The tiny config as a language model. In a name, two underscores stand for a dot."""
+    text = {f"data.{split}_{side}": "" for split in ("train", "dev") for side in ("source", "target")}
+    text |= {"data.train_text": tiny.data.train_target, "data.dev_text": tiny.data.dev_target, "data.vocab_size": 320}
+    return tiny.override(text | {"model.encoder_layers": 0} | {n.replace("__", "."): x for n, x in changes.items()})
+
+
+def interrupt_at(monkeypatch, when):
+    from transformer_jax.training import loop
+
+    after = loop.Loop._after
+
+    def signalling(self, step, *rest):
+        if step == when:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return after(self, step, *rest)
+
+    monkeypatch.setattr(loop.Loop, "_after", signalling)
+
+
+def write_records(path, records):
+    return write_lines(path, map(json.dumps, records))
 
 
 def as_flags(config):

@@ -73,7 +73,8 @@ BIASES = {
 
 
 def linear(p, x):
-    return x @ p["kernel"] + p.get("bias", 0)
+    lora = 16 / 8 * p["adapter"]["a"] @ p["adapter"]["b"] if "adapter" in p else 0
+    return x @ (p["kernel"] + lora) + p.get("bias", 0)
 
 
 def norm(c, p, x):

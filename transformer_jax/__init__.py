@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from transformer_jax.api import ablate, load, train
+    from transformer_jax.api import ablate, load, metrics, train
 
 __version__ = "0.2.0"
-__all__ = ["ablate", "load", "train"]
+__all__ = ["ablate", "load", "metrics", "train"]
 
 
 def __getattr__(name: str) -> Any:

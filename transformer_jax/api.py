@@ -1,12 +1,14 @@
 """The Python interface: `load` a model, `train` one, or `ablate` its parts."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from transformer_jax.config import Config, DecodeConfig, ParallelConfig
+from transformer_jax.config.fields import require
 from transformer_jax.decoding.generation import generate
-from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.decoding.runtime import Runtime, ready
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.decoding.translation import Handling, Translator
 from transformer_jax.evaluation.likelihood import score_lines
@@ -69,7 +71,7 @@ class Model:
 
     def generate(
         self,
-        prompts: str | Sequence[str],
+        prompts: str | Sequence[Any],
         *,
         max_new_tokens: int = 100,
         temperature: float | None = None,
@@ -78,10 +80,55 @@ class Model:
         seed: int = 0,
         batch_size: int = 16,
         stream: Callable[[str], object] | None = None,
+        chat: bool = False,
+        stop: str | Sequence[str] = (),
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
     ) -> Any:
-        """The continuation of each prompt. Temperature 0 is greedy. `stream` gets a single prompt's as it comes."""
-        how = Sampling.of(self.config.decode, temperature=temperature, top_k=top_k, top_p=top_p)
-        return _like(prompts, generate(self._runtime, _listed(prompts), max_new_tokens, how, seed, batch_size, stream))
+        """The continuation of each prompt, up to any `stop`. `stream` gets a single prompt's as it comes.
+
+        Temperature 0 is greedy. With `chat`, a prompt is the user's turn in the model's template. A list of messages,
+        each with a `role` and a `content`, is one conversation.
+        """
+        repeating = {"repetition_penalty": repetition_penalty, "no_repeat_ngram_size": no_repeat_ngram_size}
+        how = Sampling.of(self.config.decode, temperature=temperature, top_k=top_k, top_p=top_p, **repeating)
+        is_one = isinstance(prompts, str) or any(isinstance(one, Mapping) for one in prompts)
+        given: list[Any] = [prompts] if is_one else list(prompts)
+        given = [[{"role": "user", "content": one}] if chat and isinstance(one, str) else one for one in given]
+        found = generate(self._runtime, given, max_new_tokens, how, seed, batch_size, stream, _listed(stop))
+        return found[0] if is_one else found
+
+    def evaluate(
+        self,
+        *,
+        task: PathLike | None = None,
+        text: PathLike | None = None,
+        source: PathLike | None = None,
+        reference: PathLike | Sequence[PathLike] = (),
+        limit: int = 0,
+        shots: int = 0,
+        seed: int = 0,
+        records: bool = False,
+    ) -> dict[str, Any]:
+        """What the `evaluate` command prints for these files. `records` adds a record for each example of a task."""
+        from transformer_jax.data import corpus, reading, task_files
+        from transformer_jax.evaluation import reports, tasks
+
+        is_clear = [task, text, source].count(None) == 2 and (source or not reference)
+        require(is_clear, "It is not clear what to evaluate on.", "Give a task, a text, or a source and its reference.")
+        if task is not None:
+            found = tasks.answer(self._runtime, tasks.asked(task_files.read_task(os.fspath(task)), limit, shots, seed))
+            return tasks.summary(found) | ({"records": found} if records else {})
+        require(
+            not (limit or shots or seed or records), "limit, shots, seed and records are for a task.", "Leave them out."
+        )
+        if text is not None:
+            names = reading.expand(os.fspath(text), folders=True)
+            return reports.evaluate_text(self._runtime, corpus.examples(reading.Reader(), names))
+        references = [reference] if isinstance(reference, str | os.PathLike) else reference
+        sources, *others = (reading.expand(os.fspath(name)) for name in [source or "", *references])
+        translator = Translator(self._runtime, self.config.decode)
+        return reports.evaluate_translation(translator, reading.Reader().test_set(sources, others), choose=True)
 
     def score(
         self,
@@ -103,10 +150,13 @@ class Model:
         return trace(self._runtime, text, target, self._options(prefix=prefix))
 
 
-def load(model: PathLike, *, step: int | None = None) -> Model:
-    """Opens a run folder, an export, a Hugging Face folder or a hub name. `step` picks one checkpoint of a run."""
-    devices.start(ParallelConfig())
-    return Model(Runtime(load_bundle(model, step)))
+def load(model: PathLike, *, step: int | None = None, parallel: ParallelConfig | None = None) -> Model:
+    """Opens a run folder, an export, a Hugging Face folder or a hub name. `step` picks one checkpoint of a run.
+
+    A `parallel` whose strategy is `mesh` shards the weights.
+    """
+    devices.start(parallel := parallel or ParallelConfig())
+    return Model(ready(load_bundle(model, step), parallel))
 
 
 def train(config: Config, workdir: PathLike) -> None:
@@ -114,6 +164,17 @@ def train(config: Config, workdir: PathLike) -> None:
     from transformer_jax.training.job import run_training  # Optax and Orbax are slow to import.
 
     run_training(config, to_path(workdir))
+
+
+def metrics(workdir: PathLike) -> list[dict[str, Any]]:
+    """A run's logged values as one row for each step, ready for `pandas.DataFrame`. The run may still be going."""
+    from transformer_jax.training.metrics import read_metrics
+
+    require((to_path(workdir) / "metrics.jsonl").exists(), f"{workdir} has no metrics.jsonl.", "Name a run folder.")
+    rows: dict[int, dict[str, Any]] = {}
+    for row in read_metrics(to_path(workdir)):
+        rows.setdefault(row["step"], {}).update(row)
+    return list(rows.values())
 
 
 def ablate(

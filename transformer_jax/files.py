@@ -1,11 +1,14 @@
 """Paths that may be local or in a bucket, and files that appear whole or not at all."""
 
 import contextlib
+import functools
+import glob
 import hashlib
 import importlib.util
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
@@ -32,7 +35,50 @@ def to_path(path: PathLike) -> epath.Path:
         raise UserError(f"{name} is neither a local path nor a gs:// path.", "Download it, and name the copy.")
     if importlib.util.find_spec("gcsfs") is None:
         raise UserError(f"{name} is in a bucket, and gcsfs is not installed.", "Install the `gcs` extra.")
+    _bucket_client()
     return epath.Path(name)
+
+
+@functools.cache
+def _bucket_client() -> Any:
+    """gcsfs, which epath and Orbax use too. By default it remembers listings, and misses what other hosts do."""
+    import fsspec
+
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return fsspec.filesystem("gcs")
+
+
+def matching(pattern: str) -> list[str]:
+    """The paths of a glob. `**` stands for any number of folders."""
+    if is_remote(pattern):
+        to_path(pattern)
+        return sorted(f"gs://{name}" for name in _bucket_client().glob(pattern))
+    return sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
+
+
+def generation(path: PathLike) -> str:
+    """Of a file in a bucket. It changes whenever the file is written, and is 0 if there is none."""
+    try:
+        return str(_bucket_client().info(os.fspath(path))["generation"])
+    except FileNotFoundError:
+        return "0"
+
+
+def write_if_unchanged(path: PathLike, content: str, seen: str) -> None:
+    """Writes a file in a bucket only if its generation is still `seen`. Of writers that race, one does."""
+    with contextlib.suppress(FileExistsError):
+        _bucket_client().pipe_file(os.fspath(path), content.encode(), if_generation_match=int(seen))
+
+
+def move_folder(source: epath.Path, destination: epath.Path) -> None:
+    """At once on a disk. In a bucket, file by file, with the descriptions at its top last."""
+    if not is_remote(source):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(destination)
+        return
+    names = [f"gs://{name}".removeprefix(f"{source}/") for name in _bucket_client().find(os.fspath(source))]
+    for name in sorted(set(names) - {".lease"}, key=lambda name: "/" not in name and name.endswith(".json")):
+        _bucket_client().mv(f"{source}/{name}", f"{destination}/{name}")
 
 
 def cache_home() -> epath.Path:
@@ -52,20 +98,24 @@ def whole_file(path: PathLike) -> Iterator[IO[bytes]]:
     final = to_path(path)
     if final.is_dir():
         raise UserError(f"{path} is a folder.", "Name a file to write.")
-    if not is_remote(final):
-        if final.exists() and not os.path.isfile(final):  # A device or a pipe cannot be replaced.
-            with final.open("wb") as stream:
-                yield stream
-            return
-        final = epath.Path(os.path.realpath(final))
+    if is_remote(final):  # An upload appears whole by itself, but a stream would also finish one after an error.
+        with tempfile.NamedTemporaryFile() as staged:
+            yield staged
+            staged.flush()
+            _bucket_client().put_file(staged.name, os.fspath(final))
+        return
+    if final.exists() and not os.path.isfile(final):  # A device or a pipe cannot be replaced.
+        with final.open("wb") as stream:
+            yield stream
+        return
+    final = epath.Path(os.path.realpath(final))
     final.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_name(final)
     try:
         with partial.open("wb") as stream:
             yield stream
-            if not is_remote(final):
-                stream.flush()
-                os.fsync(stream.fileno())
+            stream.flush()
+            os.fsync(stream.fileno())
         partial.replace(final)
     finally:
         partial.unlink(missing_ok=True)
@@ -107,10 +157,10 @@ def sha256(path: epath.Path) -> str:
 
 
 def local_copy(path: epath.Path) -> str:
-    """A name that can be memory-mapped. A remote file is fetched once, so it must be one that never changes."""
+    """A name that can be memory-mapped. A remote file is fetched once for each time that it was written."""
     if not is_remote(path):
         return os.fspath(path)
-    copy = cache_home() / "remote" / hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+    copy = cache_home() / "remote" / hashlib.sha256(f"{path}#{generation(path)}".encode()).hexdigest()[:24]
     if not copy.exists():
         with path.open("rb") as source, whole_file(copy) as destination:
             shutil.copyfileobj(source, destination)

@@ -5,18 +5,17 @@ import json
 import os
 import shlex
 import shutil
-import signal
 
 import numpy as np
 import pytest
 
 import transformer_jax
-from tests.helpers import EXAMPLES, as_flags, assert_same_run, finish, metrics, snapshot, start
+from tests.helpers import EXAMPLES, as_flags, assert_same_run, finish, interrupt_at, language, metrics, snapshot, start
 from transformer_jax.config import registry
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.errors import Stopped
 from transformer_jax.storage.provenance import commit_of
-from transformer_jax.training import loop, notices
+from transformer_jax.training import notices
 
 PLUGIN = """
 import pathlib
@@ -41,12 +40,6 @@ class Mine(nn.Module):
 def stateless(learning_rate):
     return optax.sign_sgd(learning_rate)
 """
-
-
-def language(tiny, **changes):
-    text = {f"data.{split}_{side}": "" for split in ("train", "dev") for side in ("source", "target")}
-    text |= {"data.train_text": tiny.data.train_target, "data.dev_text": tiny.data.dev_target, "data.vocab_size": 320}
-    return tiny.override(text | {"model.encoder_layers": 0} | {n.replace("__", "."): x for n, x in changes.items()})
 
 
 @pytest.fixture(scope="module")
@@ -128,17 +121,6 @@ def test_a_setting_that_a_plugin_never_reads_is_named(plugged, tiny, caplog):
     notices.of_settings_without_effect(tiny.override(changes | {"train.weight_decay": 0.1}).sized(), ())
     assert "train.weight_decay=0.1 has no effect" in caplog.text and "never uses context.rotate" in caplog.text
     assert len(caplog.records) == 2
-
-
-def interrupt_at(monkeypatch, when):
-    after = loop.Loop._after
-
-    def signalling(self, step, *rest):
-        if step == when:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return after(self, step, *rest)
-
-    monkeypatch.setattr(loop.Loop, "_after", signalling)
 
 
 @pytest.mark.slow

@@ -56,3 +56,15 @@ def test_the_stream_comes_in_parts_that_add_up(language_model):
     parts = []
     whole = language_model.generate("the", max_new_tokens=30, temperature=3, stream=parts.append)
     assert len(parts) > 10 and "".join(parts) == whole
+
+
+def test_generation_ends_before_a_stop_and_never_streams_a_part_of_it(language_model):
+    whole = language_model.generate("the cat", temperature=0, max_new_tokens=30)
+    stop, parts = whole[9:14], []
+    cut = language_model.generate("the cat", temperature=0, max_new_tokens=30, stop=["§", stop], stream=parts.append)
+    assert cut == whole[: whole.index(stop)] == "".join(parts) and len(parts) < 30
+
+
+def test_no_run_of_tokens_repeats_on_request(language_model):
+    text = language_model.generate("the cat", temperature=0, max_new_tokens=30, no_repeat_ngram_size=1)
+    assert text != language_model.generate("the cat", temperature=0, max_new_tokens=30)

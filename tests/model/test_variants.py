@@ -13,7 +13,7 @@ from transformer_jax.model import Sequences, Transformer, to_variables
 from transformer_jax.model.caches import empty_cache
 
 # These change training or speed, and have tests of their own.
-NOT_FORWARD = {"init", "dtype", "attention_kernel", "remat", "scan_layers"}
+NOT_FORWARD = {"init", "dtype", "precision", "attention_kernel", "remat", "scan_layers"}
 # These are tested below, in a model where they show. Without residuals a deeper one all but forgets its input.
 IN_CONTEXT = [("final_norm", "off"), ("residual", False)]
 

@@ -169,7 +169,7 @@ def test_a_model_decodes_by_its_own_settings_and_so_does_its_export(folders, fam
 
 @pytest.mark.parametrize(
     ("family", "name", "value"),
-    [("llama", "repetition_penalty", 1.2), ("llama", "num_beams", 4), ("llama", "bad_words_ids", [[5, 6]]),
+    [("t5", "repetition_penalty", 1.2), ("llama", "num_beams", 4), ("llama", "bad_words_ids", [[5, 6]]),
      ("llama", "a_later_invention", 3), ("t5", "forced_bos_token_id", 0), ("t5", "length_penalty", -1),
      ("t5", "do_sample", True), ("marian", "max_length", 20)],
 )  # fmt: skip

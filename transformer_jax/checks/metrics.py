@@ -1,4 +1,4 @@
-"""What a metric must do for a study to score with it and to resample it."""
+"""What a metric must do for a study to score with it and to resample it, and what a tracker must have."""
 
 import math
 
@@ -31,3 +31,9 @@ def independence(subject: Subject) -> str:
     if not np.array_equal(_counts(subject), _counts(subject, order=-1)):
         raise Failure("A sentence's counts change with the sentences before it, so they cannot be resampled.")
     return ""
+
+
+def tracker_interface(subject: Subject) -> str:
+    if not callable(getattr(subject.component.code, "log", None)):
+        raise Failure("it is not a class with a method log(row).")
+    return "it was not started, since it may call a service."

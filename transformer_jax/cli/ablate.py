@@ -29,6 +29,7 @@ def define(flags: Flags) -> None:
     flags.add("seeds", 3, "Runs of each variant.")
     flags.add("primary", "", "The metric of the verdicts and of Holm's correction. Default: bleu, or bits_per_byte.")
     flags.add("metrics", [], "NAME,NAME: metrics to report beside the usual ones.")
+    flags.add("task", [], "A task file to score too, as in `evaluate`. Its metric is task/NAME. Repeatable.")
     flags.add("margin", None, "The smallest difference that matters. Variants within it are equivalent.", float)
     flags.add("forget", [], "Take the variant of this name off the report. Its runs are kept. Repeatable.")
     flags.add("jobs", 0, "Runs at once. Default: one for each core or accelerator, or up to 16 Slurm jobs.")
@@ -52,7 +53,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _given(flags: Flags) -> study_file.Request:
-    repeatable = {name: getattr(flags, name) for name in ("vary", "tune", "slurm", "forget")}
+    repeatable = {name: getattr(flags, name) for name in ("vary", "tune", "slurm", "forget", "task")}
     repeatable |= {"metrics": ",".join(flags.metrics), "plugins": flags.plugin, "baseline": flags.settings()}
     given = flags.present(_AS_IN_A_FILE) | {name: value for name, value in repeatable.items() if value}
     return study_file.normalised(given, "the command")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from transformer_jax.cli.flags import Flags
+from transformer_jax.cli.flags import MESH_SIZES, Flags
 from transformer_jax.config import Config, DataConfig, ParallelConfig
 from transformer_jax.errors import UserError
 
@@ -23,7 +23,7 @@ Text = TypeVar("Text", bound=Sequence[str])
 _LINES_AT_ONCE = 4096
 
 
-def start(parallel: ParallelConfig) -> bool:
+def start(parallel: ParallelConfig, workdir: str = "") -> bool:
     """Starts JAX, and says whether this is the process that reports."""
     from transformer_jax.parallel import devices, hosts
 
@@ -31,7 +31,7 @@ def start(parallel: ParallelConfig) -> bool:
         # Gloo, which joins CPU hosts, prints to the descriptor of standard output. Results get one of their own.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         os.dup2(2, 1)
-    devices.keep_compilations()
+    devices.keep_compilations(workdir)
     devices.start(parallel)
     if not hosts.is_leader():
         logging.getLogger("transformer_jax").setLevel(logging.ERROR)
@@ -39,13 +39,14 @@ def start(parallel: ParallelConfig) -> bool:
 
 
 def open_model(flags: Flags) -> "Runtime":
-    settings = Config().override(flags.settings())
+    is_sharded = flags.present(f"parallel.{name}" for name in MESH_SIZES)
+    settings = Config().override(flags.settings() | ({"parallel.strategy": "mesh"} if is_sharded else {}))
     flags.decoding(settings.decode)  # A bad option should not wait for the weights.
-    from transformer_jax.decoding.runtime import Runtime
+    from transformer_jax.decoding.runtime import ready
     from transformer_jax.storage.loading import load_bundle
 
     start(settings.parallel)
-    runtime = Runtime(load_bundle(flags.model, flags.step))
+    runtime = ready(load_bundle(flags.model, flags.step), settings.parallel, flags.settings().get("model.precision"))
     if "mask_heads" not in flags.values:
         return runtime
     return runtime.without(filter(None, flags.mask_heads.split(",")), filter(None, flags.skip_layers.split(",")))

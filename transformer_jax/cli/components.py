@@ -31,7 +31,7 @@ def run(flags: Flags) -> None:
     if flags.json:
         print(strict_json(listing))
         return
-    chosen_by = {field.kind: f"--{name}" for name, field in FIELDS.items()}
+    chosen_by = {field.kind: f"--{name}" for name, field in FIELDS.items()} | {"tracker": "--train.trackers"}
     for kind, components in listing.items():
         print(f"{kind}, chosen by {chosen_by.get(kind, '--primary or --metrics in a study')}")
         for name, one in components.items():

@@ -1,9 +1,11 @@
-"""Measure BLEU and chrF on a test set, or a language model's perplexity on a text.
+"""Measure BLEU and chrF on a test set, or a language model's perplexity or its accuracy on tasks.
 
 Example:
   transformer-jax evaluate --model=runs/multi30k --source=test.en --reference=test.de --json
+  transformer-jax evaluate --model=openai-community/gpt2 --task=piqa.jsonl
 """
 
+import contextlib
 from typing import Any
 
 from transformer_jax.cli import common
@@ -11,6 +13,8 @@ from transformer_jax.cli.flags import Flags
 from transformer_jax.cli.translate import HANDLING, add_handling, handling
 from transformer_jax.config.fields import require
 from transformer_jax.files import strict_json
+
+_OF_TASKS = ("limit", "shots", "shots_from", "seed", "records")
 
 
 def add_data(flags: Flags) -> None:
@@ -22,24 +26,31 @@ def add_data(flags: Flags) -> None:
 
 
 def read_data(flags: Flags) -> Any:
-    """Each source with its references, or for --text the parts of each document."""
+    """Each source with its references, or for --text each example."""
     require(
         (flags.source is None) != (flags.text is None) and (flags.text is None or flags.reference is None),
         "It is not clear what to evaluate on.",
-        "Give --source and --reference for a translation model, or --text for a language model.",
+        "Give --source and --reference for a translation model, or --text or --task for a language model.",
     )
-    sources, texts, *references = common.files(flags.source, flags.text, *flags.reference or [])
-    reader = common.reader(flags, sources, [name for names in references for name in names], texts)
+    from transformer_jax.data.corpus import examples
+    from transformer_jax.data.reading import expand
+    from transformer_jax.data.token_files import is_token_file
+
+    sources, *references = common.files(flags.source, *flags.reference or [])
+    texts = [] if flags.text is None else expand(flags.text, folders=True)
+    plain = [name for name in texts if not is_token_file(name)]
+    reader = common.reader(flags, sources, [name for names in references for name in names], plain)
     if sources:
         common.warn_of_unused(flags, ["documents", "context", "stride"], "without --text")
         return reader.test_set(sources, references)
-    for_sources = [*flags.settings("decode"), *HANDLING, "batch_size"]
+    for_sources = [*flags.settings("decode"), *HANDLING, "batch_size", "model.precision"]
     common.warn_of_unused(flags, for_sources, "without --source")
-    return [list(parts) for parts in reader.documents(texts, reader.options.documents)]
+    return [one if isinstance(one, tuple) else list(one) for one in examples(reader, texts)]
 
 
 def define(flags: Flags) -> None:
     flags.add_model(hosts=True)
+    flags.add_setting("model.precision")
     add_data(flags)
     flags.add_decoding()
     flags.add_decoding(["bleu_tokenizer"])
@@ -47,20 +58,59 @@ def define(flags: Flags) -> None:
     flags.add("batch_size", 0, "Sentences that a device decodes at once. 0: by beam size.")
     flags.add("context", 0, "Tokens in a window of --text. 0: as in training.")
     flags.add("stride", 0, "Tokens between the starts of two windows. 0: the context, so that none overlap.")
+    flags.add("task", [], "A task in JSON Lines, or a glob or a folder of them. It may be repeated.")
+    flags.add("limit", 0, "Score only this many examples from the start of each task file. 0: all.")
+    flags.add("shots", 0, "Solved examples to put before each question.")
+    flags.add("shots_from", None, "The task file that they are drawn from. Default: the question's own.", str)
+    flags.add("seed", 0, "Decides which are drawn.")
+    flags.add("records", None, "A JSON Lines file to write, with the scores and the choice for each example.", str)
     flags.add_masks()
     flags.add("json", False, "Print one JSON object.")
 
 
-def run(flags: Flags) -> None:
+def _on_tasks(flags: Flags) -> dict[str, Any]:
+    from transformer_jax.data.task_files import read_task
+    from transformer_jax.evaluation import tasks
+
+    others = flags.present(["source", "reference", "text"])
+    require(not others, f"--task and --{next(iter(others), '')} both say what to evaluate on.", "Give one at a time.")
+    unused = [*flags.settings("decode"), *HANDLING, "batch_size", "context", "stride", "documents", "model.precision"]
+    common.warn_of_unused(flags, [*unused, "source_column", "target_column"], "on a task")
+    common.warn_of_unused(flags, [] if flags.shots else ["shots_from", "seed"], "without --shots")
+    options = common.data_config(flags)
+    task, pool = (
+        read_task(",".join(flags.task), options),
+        read_task(flags.shots_from, options) if flags.shots_from else {},
+    )
+    if flags.records:
+        common.refuse_overwriting(flags.records, [*task, *pool])
+    questions = tasks.asked(task, flags.limit, flags.shots, flags.seed, tasks.asked(pool))
+    runtime = common.open_model(flags)
+    with common.output_lines(flags.records) if flags.records else contextlib.nullcontext(None) as write:
+        records = tasks.answer(runtime, questions)
+        if write:
+            write(map(strict_json, records))
+    return tasks.summary(records) | ({"shots": flags.shots} if flags.shots else {})
+
+
+def _on_text(flags: Flags) -> dict[str, Any]:
+    common.warn_of_unused(flags, _OF_TASKS, "without --task")
     data, runtime = read_data(flags), common.open_model(flags)
     from transformer_jax.decoding.translation import Translator
     from transformer_jax.evaluation.reports import evaluate_text, evaluate_translation
 
-    if flags.text is None:
-        translator = Translator(runtime, flags.decoding(runtime.config.decode), flags.batch_size, 1, handling(flags))
-        result = evaluate_translation(translator, data, choose=flags.bleu_tokenizer is None)
-    else:
-        result = evaluate_text(runtime, data, flags.context, flags.stride)
-    rows = [f"{name:<14} {round(value, 4) if isinstance(value, float) else value}" for name, value in result.items()]
+    if flags.text is not None:
+        return evaluate_text(runtime, data, flags.context, flags.stride)
+    translator = Translator(runtime, flags.decoding(runtime.config.decode), flags.batch_size, 1, handling(flags))
+    return evaluate_translation(translator, data, choose=flags.bleu_tokenizer is None)
+
+
+def run(flags: Flags) -> None:
+    result = _on_tasks(flags) if flags.task else _on_text(flags)
+    rows = [
+        f"{one['accuracy']:.4f} [{one['low']:.4f}, {one['high']:.4f}] of {one['examples']:>6,}  {name}"
+        for name, one in result.get("files", {}).items()
+    ]
+    rows += [f"{n:<14} {round(x, 4) if isinstance(x, float) else x}" for n, x in result.items() if n != "files"]
     with common.output_lines("-") as write:
         write([strict_json(result)] if flags.json else rows)

@@ -13,7 +13,7 @@ _FORMATS = ("native", "huggingface")
 def define(flags: Flags) -> None:
     flags.add_model()
     flags.add("output", None, "The folder to make.", str, required=True)
-    flags.add("format", "native", "native holds any variant. huggingface: as Marian, T5, GPT-2 or Llama.")
+    flags.add("format", "native", "native holds any variant. huggingface: as a family of Transformers.")
 
 
 def run(flags: Flags) -> None:

@@ -17,9 +17,11 @@ from transformer_jax.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
-_LISTS_OF_FILES = {"input", "source", "target", "text", *(f"data.{name}" for name in FILE_FIELDS)}
+_LISTS_OF_FILES = {"input", "source", "target", "text", "train.tasks", *(f"data.{name}" for name in FILE_FIELDS)}
 _PLACES = {"model", "study", "output", "workdir", "train.init_from", "data.dir", "data.cache_dir", *_LISTS_OF_FILES}
+_PLACES |= {"data.tokenizer_from", "records", "shots_from"}
 READING = ("encoding", "format", "header", "quotes", "source_column", "target_column")
+MESH_SIZES = ("fsdp", "tensor", "experts")
 _DECODING = ("beam_size", "length_penalty", "length_offset", "extra_length", "prefix")
 
 
@@ -68,7 +70,7 @@ class Flags:
     def add_model(self, hosts: bool = False) -> None:
         self.add("model", None, "A run folder, an export, a Hugging Face folder or a hub name.", str, required=True)
         self.add("step", None, "One checkpoint of a run folder, in place of the weights that its recipe selects.", int)
-        names = ["cpu_devices"] + ["coordinator", "num_processes", "process_id", "detect_cluster"] * hosts
+        names = ["cpu_devices"] + ["coordinator", "num_processes", "process_id", "detect_cluster", *MESH_SIZES] * hosts
         for name in names:
             self.add_setting(f"parallel.{name}")
 

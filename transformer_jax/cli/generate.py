@@ -13,7 +13,8 @@ from transformer_jax.files import strict_json
 
 
 def define(flags: Flags) -> None:
-    flags.add_model()
+    flags.add_model(hosts=True)
+    flags.add_setting("model.precision")
     flags.add("prompt", None, "The text to continue. It may be empty.", str)
     flags.add("input", None, "A file of prompts, one on each line. - is standard input.", str)
     flags.add("max_new_tokens", 100, "Most tokens to add.")
@@ -24,6 +25,10 @@ def define(flags: Flags) -> None:
     flags.add(
         "top_p", None, "Sample among the fewest tokens with this probability. Default: the model's own, or 1.", float
     )
+    flags.add_decoding(["repetition_penalty", "no_repeat_ngram_size"])
+    flags.add("chat", False, "Put each prompt in the model's chat template, as the user's turn.")
+    flags.add("system", None, "With --chat, the system's message.", str)
+    flags.add("stop", [], r"Generation ends before this text. \n is a line break. It may be repeated.")
     flags.add("seed", 0, "Decides the samples.")
     flags.add("batch_size", 16, "Prompts that a device continues at once.")
     flags.add("json", False, 'Print {"continuations": [...]}, which keeps those with newlines apart.')
@@ -35,7 +40,8 @@ def run(flags: Flags) -> None:
     from transformer_jax.decoding.generation import generate
     from transformer_jax.decoding.sampling import Sampling
 
-    given = flags.present(["temperature", "top_k", "top_p"])
+    require(flags.chat or flags.system is None, "--system acts only in a chat.", "Add --chat.")
+    given = flags.settings("decode")
     Sampling(**given)  # A bad option should not wait for the weights.
     if flags.input is None:
         common.warn_of_unused(flags, READING, "without --input")
@@ -47,9 +53,10 @@ def run(flags: Flags) -> None:
     stream = (lambda text: print(text, end="", flush=True)) if streams else None
     runtime = common.open_model(flags)
     how = Sampling.of(runtime.config.decode, **given)
-    continuations = generate(runtime, prompts, flags.max_new_tokens, how, flags.seed, flags.batch_size, stream)
-    if flags.json:
-        print(strict_json({"continuations": continuations}))
-    else:
-        for continuation in continuations:
-            print("" if streams else continuation)
+    system = [] if flags.system is None else [{"role": "system", "content": common.typed(flags.system)}]
+    asked = [[*system, {"role": "user", "content": prompt}] if flags.chat else prompt for prompt in prompts]
+    # A shell passes \n as two characters, and a text may also have those.
+    stops = [form for stop in map(common.typed, flags.stop) for form in (stop, stop.replace(r"\n", "\n"))]
+    continuations = generate(runtime, asked, flags.max_new_tokens, how, flags.seed, flags.batch_size, stream, stops)
+    with common.output_lines("-") as write:
+        write([strict_json({"continuations": continuations})] if flags.json else [""] if streams else continuations)

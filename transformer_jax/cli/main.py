@@ -31,6 +31,7 @@ COMMANDS = (
     "export",
     "components",
     "check",
+    "selftest",
 )
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
 

@@ -31,7 +31,7 @@ def run(flags: Flags) -> None:
     config = flags.config()
     from transformer_jax import api
 
-    reports = common.start(config.parallel)
+    reports = common.start(config.parallel, flags.workdir)
     api.train(config, flags.workdir)
     if config.data.corpus == "demo" and config.model.has_encoder:
         _show_demo(flags.workdir, reports)

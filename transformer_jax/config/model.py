@@ -106,6 +106,14 @@ class ModelConfig(Group):
     block: str = _layer("sequential", "How a layer joins its attention, MLP and norms.", kind="block")
     logit_cap: float = _whole(0.0, "The logits become cap · tanh(logits / cap). 0: no cap.")
     mup_width: int = _whole(0, "Turns μP on: a learning rate that was tuned at this d_model holds at any other.")
+    precision: Literal["default", "high", "highest"] = setting(
+        "default",
+        "Of float32 products. default is bfloat16 on a TPU, and TF32 on a GPU. Scoring always uses highest.",
+        inherited=True,
+    )
+    adapter: str = setting(
+        "none", "What is trained beside each projection, whose own weights are then frozen.", kind="adapter"
+    )
     settings: Settings = ()
 
     @functools.cached_property

@@ -22,9 +22,10 @@ logger = logging.getLogger(__name__)
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 
-MODEL_KINDS = ("attention", "mlp", "activation", "norm", "positions", "block")
+MODEL_KINDS = ("attention", "mlp", "activation", "norm", "positions", "block", "adapter")
 TRAIN_KINDS = ("optimizer", "schedule", "objective")
-KINDS = (*MODEL_KINDS, *TRAIN_KINDS, "metric")
+KINDS = (*MODEL_KINDS, *TRAIN_KINDS, "metric", "tracker")
+_AFFECTS = {"adapter": Affects.TRAINING, "metric": Affects.SCORES, "tracker": Affects.NOTHING}
 _GROUP_NAMES = ("model", "data", "train", "decode", "parallel", "components")
 _NEVER_SETTINGS = ("config", "learning_rate")
 # No plugin may replace these. The list never grows: a later built-in gives way to a plugin that had its name first.
@@ -83,7 +84,7 @@ ON_REDEFINITION: list[Callable[[], None]] = []  # Each forgets what was derived 
 def _described(
     kind: str, name: str, place: tuple[str, int], doc: str, arguments: list[Argument], plugin: Plugin | None = None
 ) -> Component:
-    affects = Affects.FUNCTION if kind in MODEL_KINDS else Affects.TRAINING if kind in TRAIN_KINDS else Affects.SCORES
+    affects = _AFFECTS.get(kind, Affects.FUNCTION if kind in MODEL_KINDS else Affects.TRAINING)
     inputs, settings = [], {}
     for argument, default, choices in arguments:
         if default is REQUIRED or argument in _NEVER_SETTINGS:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from transformer_jax.config import format_1, registry
-from transformer_jax.config.fields import Affects
+from transformer_jax.config.fields import Affects, require
 from transformer_jax.config.presets import preset
 from transformer_jax.config.tree import Config, describe, differences, setting_named
 from transformer_jax.errors import UserError
@@ -66,6 +66,8 @@ def _supplied(config: Config, values: dict[str, Any]) -> Config:
 
 
 def _adopted(asked: Config, start: Start) -> dict[str, Any]:
+    cause = f"{asked.train.init_from} brings its own tokenizer, and data.tokenizer_from names another."
+    require(not asked.data.tokenizer_from, cause, "Leave out one of the two.")
     theirs, adopted = start.config.flat(), {}
     for name, value in theirs.items():
         if setting_named(name).affects == Affects.FUNCTION or setting_named(name).inherited:
@@ -94,7 +96,7 @@ def _refuse_strays(config: Config) -> None:
         group = "model" if owner.kind in registry.MODEL_KINDS else "train"
         raise UserError(
             f"{flag} is a setting of the {owner.kind} {owner.name}, which is not in use.",
-            f"Add --{group}.{owner.kind}={owner.name}, or leave the setting out.",
+            f"Add --{group}.{owner.kind}{'s' * (owner.kind == 'tracker')}={owner.name}, or leave the setting out.",
         )
 
 

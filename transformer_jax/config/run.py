@@ -1,6 +1,8 @@
 """The settings of a run beside the architecture: data, training, decoding and devices."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -39,7 +41,7 @@ class DataConfig(Group):
     dev_target: str = _file("dev", "Their translations.")
     test_source: str = _file("test", "Test sentences, on which a study is scored.")
     test_target: str = _file("test", "Their translations.")
-    train_text: str = _file("train", "Training text of a language model.")
+    train_text: str = _file("train", "Training text of a language model: files, folders, token files or answers.")
     dev_text: str = _file("dev", "Dev text of a language model.")
     test_text: str = _file("test", "Test text, on which a study is scored.")
     source_column: str = setting("", "Name or number (from 1) of a table's source column.")
@@ -63,6 +65,30 @@ class DataConfig(Group):
     text_version: int = setting(
         2, "1: the rules that runs of release 0.1 keep, such as NFKC in a translator's tokenizer.", low=1, high=2
     )
+    tokenizer_from: str = setting(
+        "", "A SentencePiece file, a tokenizer.json or a model, whose tokenizer is used as it is."
+    )
+    byte_fallback: Literal["auto", "on", "off"] = setting(
+        "auto", "Whether a translator's tokenizer spells rare characters in bytes. auto: from 1,024 pieces on."
+    )
+    weights: str = setting(
+        "", "Mixes the comma-separated parts of data.train_text by these shares of tokens, as in 3:1."
+    )
+
+    @property
+    def shares(self) -> list[float]:
+        """`weights` as numbers that add up to 1."""
+        try:
+            weights = [float(weight) for weight in re.split("[,:/]", self.weights)] if self.weights else []
+        except ValueError:
+            weights = [-1.0]
+        valid = not weights or (min(weights) >= 0 and 0 < sum(weights) < math.inf)
+        require(valid, f"data.weights cannot be {self.weights!r}.", "Give numbers of 0 or more, as in 3:1 or 3,1.")
+        return [weight / sum(weights) for weight in weights]
+
+    def check(self) -> None:
+        if self.shares:  # One spelling, so that equal mixtures are equal configs.
+            object.__setattr__(self, "weights", ":".join(part.strip() for part in re.split("[,:/]", self.weights)))
 
     @staticmethod
     def before_versions(stored: Mapping[str, Any]) -> dict[str, int]:
@@ -76,7 +102,7 @@ class TrainConfig(Group):
     """The recipe. The defaults are the paper's."""
 
     flag_prefix = "train."
-    kinds = (*registry.TRAIN_KINDS, "metric")
+    kinds = (*registry.TRAIN_KINDS, "metric", "tracker")
 
     steps: int = setting(
         100_000, "Updates in all. Raise it to extend a finished run.", Affects.STOPPING, low=1, traced=True
@@ -127,7 +153,19 @@ class TrainConfig(Group):
     matrix_rate_ratio: float = setting(1.0, "The same for the layers' matrices.", low=1e-30)
     vector_rate_ratio: float = setting(1.0, "The same for scales and biases. No ratio changes the decay.", low=1e-30)
     log_layers: bool = _incidental(False, "Log and plot each layer's activations, gradients, updates and attention.")
+    freeze: str = setting(
+        "", "Parameters that stay as they are, by comma-separated patterns: tokens,decoder/layer_[0-3]."
+    )
+    unfreeze: str = setting("", "Parameters that are trained although train.freeze or an adapter would freeze them.")
+    tasks: str = _incidental("", "Task files to score at each evaluation, as `evaluate --task` does.", local=True)
+    task_limit: int = _incidental(500, "Examples of each of those files to score. 0: all.")
+    trackers: str = _incidental("tensorboard", "Where metrics go beside metrics.jsonl: tensorboard, wandb, mlflow.")
+    tracker_group: str = _incidental("", "The group of the run in a tracker. A study sets it to its folder's name.")
     settings: Settings = ()
+
+    @property
+    def tracker_names(self) -> list[str]:
+        return list(dict.fromkeys(name.strip() for name in self.trackers.split(",") if name.strip()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +205,16 @@ class DecodeConfig(Group):
         low=1e-30,
         high=1,
         inherited=True,
+    )
+    repetition_penalty: float = setting(
+        1.0,
+        "Above 1, makes a language model's tokens that have occurred less likely.",
+        Affects.SCORES,
+        low=1e-30,
+        inherited=True,
+    )
+    no_repeat_ngram_size: int = setting(
+        0, "No run of this many tokens occurs twice. 0: any may.", Affects.SCORES, inherited=True
     )
 
     def asked_for(self, **options: Any) -> "DecodeConfig":

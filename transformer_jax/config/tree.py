@@ -85,7 +85,8 @@ class Config:
 
     def stray_settings(self) -> list[str]:
         """The settings that it holds of components that it does not use."""
-        used = {flag for one in self.components() + registry.every("metric") for flag in one.settings}
+        trackers = [one for one in registry.every("tracker") if one.name in self.train.tracker_names]
+        used = {flag for one in self.components() + registry.every("metric") + trackers for flag in one.settings}
         return sorted((self.flat().keys() | self.explicit) - FIELDS.keys() - used)
 
     def without_strays(self) -> "Config":

@@ -34,32 +34,44 @@ def row_layout(batch_rows: int, shards: int, most_rows: int) -> np.ndarray:
     return np.arange(shards * -(-per_shard // rows) * rows, dtype=np.int32).reshape(shards, -1, rows)
 
 
+def laid_out(source: Sequences | None, target: Sequences, labels: np.ndarray, layout: np.ndarray) -> Batch:
+    def shaped(sequences: Sequences) -> Sequences:
+        return Sequences(*(array.reshape(*layout.shape, -1) for array in sequences))
+
+    return Batch(source and shaped(source), shaped(target), labels.reshape(*layout.shape, -1), layout)
+
+
 def _build(rows: Rows, plans: list[Plan], layout: np.ndarray) -> Batch:
-    source, target, labels = rows.fill([plans[row] if row < len(plans) else [] for row in layout.flat])
-    shape = (*layout.shape, rows.length)
+    return laid_out(*rows.fill([plans[row] if row < len(plans) else [] for row in layout.flat]), layout)
 
-    def laid_out(sequences: Sequences) -> Sequences:
-        return Sequences(*(array.reshape(shape) for array in sequences))
 
-    return Batch(source and laid_out(source), laid_out(target), labels.reshape(shape), layout)
+class RowStream:
+    """The plans of rows without end, from a cursor on."""
+
+    def __init__(self, rows: Rows, seed: int, cursor: Cursor) -> None:
+        self._rows, self._seed, self.cursor = rows, seed, cursor
+        self._plans = rows.plan(seed, cursor.epoch, cursor.window)
+
+    def take(self, count: int) -> list[Plan]:
+        (epoch, window, row), taken = self.cursor, list[Plan]()
+        while len(taken) < count:
+            if row >= len(self._plans):
+                epoch, window, row = (epoch, window + 1, 0) if window + 1 < self._rows.windows else (epoch + 1, 0, 0)
+                self._plans = self._rows.plan(self._seed, epoch, window)
+            more = self._plans[row : row + count - len(taken)]
+            taken += more
+            row += len(more)
+        self.cursor = Cursor(epoch, window, row)
+        return taken
 
 
 def training_batches(
     rows: Rows, seed: int, cursor: Cursor, batch_rows: int, layout: np.ndarray
 ) -> Iterator[tuple[Batch, Cursor]]:
     """Batches without end from `cursor` on, each with the cursor after it. `layout` is this host's part."""
-    epoch, window, row = cursor
-    plans = rows.plan(seed, epoch, window)
+    stream = RowStream(rows, seed, cursor)
     while True:
-        taken: list[Plan] = []
-        while len(taken) < batch_rows:
-            if row >= len(plans):
-                epoch, window, row = (epoch, window + 1, 0) if window + 1 < rows.windows else (epoch + 1, 0, 0)
-                plans = rows.plan(seed, epoch, window)
-            more = plans[row : row + batch_rows - len(taken)]
-            taken += more
-            row += len(more)
-        yield _build(rows, taken, layout), Cursor(epoch, window, row)
+        yield _build(rows, stream.take(batch_rows), layout), stream.cursor
 
 
 def evaluation_batches(rows: Rows, batch_rows: int, layout: np.ndarray) -> Iterator[Batch]:

@@ -2,20 +2,35 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from transformer_jax.config import Config
+from transformer_jax.config import Config, DataConfig
+from transformer_jax.config.fields import require
 from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.data.answers import Exchange, exchanges, has_answers
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.downloads import fetch
 from transformer_jax.data.formats import check_options, columns_for, kind_of
 from transformer_jax.data.lines import is_stream, read_bytes, read_text
-from transformer_jax.data.reading import Reader, expand
+from transformer_jax.data.reading import Reader, expand_parts, labels_of
+from transformer_jax.data.token_files import TokenFile, is_token_file
 from transformer_jax.errors import UserError
 from transformer_jax.files import sha256, to_path, whole_file, write_whole
 
 SPLITS = ("train", "dev", "test")
+# What a language model learns from: a document in consecutive parts, a question with its answer, or a file of ids.
+Example = Iterable[str] | Exchange | TokenFile
+
+
+def examples(reader: Reader, names: list[str]) -> Iterator[Example]:
+    for name in names:
+        if is_token_file(name):
+            yield TokenFile(name)
+        elif has_answers(name, reader.options):
+            yield from exchanges(name, reader.options, reader.told)
+        else:
+            yield from reader.documents([name], reader.options.documents)
 
 
 class Split(NamedTuple):
@@ -28,15 +43,25 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """In a mixture, `parts` has the text files of each split by the label of their part."""
+
     splits: dict[str, Split]
     reader: Reader
-    unit: str  # What a document is.
+    parts: dict[str, dict[str, list[str]]] = dataclasses.field(default_factory=dict)
 
     def pairs(self, split: str) -> Iterator[tuple[str, str]]:
         return self.reader.pairs(self.splits[split].source, self.splits[split].target)
 
-    def documents(self, split: str) -> Iterator[Iterator[str]]:
-        return self.reader.documents(self.splits[split].text, self.unit)
+    def examples(self, split: str) -> Iterator[Example]:
+        return examples(self.reader, self.splits[split].text)
+
+    def documents(self, split: str) -> Iterator[Iterable[str]]:
+        """As far as they are text."""
+        texts = (one for one in self.examples(split) if not isinstance(one, TokenFile))
+        return (one.texts if isinstance(one, Exchange) else one for one in texts)
+
+    def files_with_answers(self, names: list[str]) -> list[str]:
+        return [name for name in names if not is_token_file(name) and has_answers(name, self.reader.options)]
 
     def fingerprints(self, splits: tuple[str, ...] = ("train", "dev")) -> dict[str, str]:
         """A hash of the content behind each file field. Paths play no part, so a corpus may move."""
@@ -80,10 +105,30 @@ def _rereadable(name: str, copy: str) -> str:
     return copy
 
 
+def _parts(
+    data: DataConfig, listed: dict[str, list[tuple[str, list[str]]]], files: dict[str, list[str]]
+) -> dict[str, dict[str, list[str]]]:
+    if not data.weights:
+        return {}
+    specs = [spec for spec, _ in listed.get("train_text", [])]
+    require(
+        len(specs) == len(data.shares),
+        f"data.weights has {len(data.shares)} numbers, and data.train_text {len(specs)} parts: {', '.join(specs)}",
+        "Give one for each comma-separated file, glob or folder. In --vary, join those of one mixture as in 3:1,1:1.",
+    )
+    parts = {}
+    for split in [split for split in ("train", "dev") if len(listed.get(f"{split}_text", [])) > 1]:
+        own, names = listed[f"{split}_text"], iter(files[f"{split}_text"])
+        labels = labels_of([spec for spec, _ in own])
+        parts[split] = {label: [next(names) for _ in part[1]] for label, part in zip(labels, own, strict=True)}
+    return parts
+
+
 def find_corpus(config: Config, scratch: str) -> Corpus:
     """Finds, downloads or generates the files. Any that it makes go in the folder `scratch`."""
     data = config.data
-    named = {field: expand(spec) for field in FILE_FIELDS if (spec := getattr(data, field))}
+    listed = {f: expand_parts(spec, f.endswith("_text")) for f in FILE_FIELDS if (spec := getattr(data, f))}
+    named = {field: [name for _, names in parts for name in names] for field, parts in listed.items()}
     files = {
         field: [_rereadable(name, f"{scratch}/{field}.{number}") for number, name in enumerate(names)]
         for field, names in named.items()
@@ -107,7 +152,8 @@ def find_corpus(config: Config, scratch: str) -> Corpus:
         raise UserError("There is nothing to train on.", f"Give {wanted}, or try --preset=demo.")
     sources = [name for split in splits.values() for name in split.source]
     targets = [name for split in splits.values() for name in split.target or split.source]
-    check_options(data, sources, targets, [name for split in splits.values() for name in split.text])
+    texts = [name for split in splits.values() for name in split.text if not is_token_file(name)]
+    check_options(data, sources, targets, texts)
     columns = columns_for(data, "source", "target")
     for name, split in splits.items():
         if split.target and not split.source:
@@ -118,4 +164,6 @@ def find_corpus(config: Config, scratch: str) -> Corpus:
                 f"Give --data.{name}_target too, or a table. If tabs part the two sides, name them with "
                 "--data.source_column=1 and --data.target_column=2.",
             )
-    return Corpus({name: split for name, split in splits.items() if any(split)}, Reader(data), data.documents)
+    return Corpus(
+        {name: split for name, split in splits.items() if any(split)}, Reader(data), _parts(data, listed, files)
+    )

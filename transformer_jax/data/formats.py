@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from transformer_jax.config import DataConfig
 from transformer_jax.data import delimited, markup, records
 from transformer_jax.data.lines import display_name, flag, is_stream, read_text, split_lines
-from transformer_jax.data.tables import PAIR, Side, Table
+from transformer_jax.data.tables import PAIR, Side, Table, plain
 from transformer_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -59,11 +59,11 @@ def open_content(name: str, options: DataConfig, columns: Mapping[Side, str]) ->
     """`columns` has the sides that may come from this file, each with the column that the user named, if any."""
     kind, shown, guess = _by_name(name, options), display_name(name), options.text_version > 1
     if kind == "parquet":
-        return records.parquet_table(name)
+        return records.parquet_records(name).as_table()
     start, blocks = _begun(name, options.encoding)
     kind = kind or _by_content(name, start, options, columns)
     if kind == "json":
-        return records.json_table(shown, start, blocks)
+        return records.json_records(shown, start, blocks).as_table()
     if kind in _MARKUP:
         return _MARKUP[kind](shown, blocks)
     lines = split_lines(name, blocks)
@@ -78,6 +78,17 @@ def open_content(name: str, options: DataConfig, columns: Mapping[Side, str]) ->
     else:
         raise markup.other_markup(shown, kind)
     return delimited.as_table(shown, rows, options.header, columns.values(), guess)
+
+
+def open_records(name: str, options: DataConfig) -> records.Records:
+    """Each row of a table with all its fields by name. A file whose name says nothing else is read as JSON."""
+    kind = _by_name(name, options)
+    if kind in ("tsv", "csv") and isinstance(table := open_content(name, options, {}), Table):
+        rows = ((n, dict(zip(map(plain, table.names), cells, strict=False))) for n, cells in table.rows if any(cells))
+        return records.Records(rows, table.unit)
+    if kind == "parquet":
+        return records.parquet_records(name)
+    return records.json_records(display_name(name), *_begun(name, options.encoding))
 
 
 def columns_for(options: DataConfig, *sides: Side) -> dict[Side, str]:

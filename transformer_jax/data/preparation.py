@@ -6,11 +6,14 @@ import logging
 from etils import epath
 
 from transformer_jax.config import Config
+from transformer_jax.data.chat import template_of
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.summary import log_text
 from transformer_jax.data.token_cache import cache_key, is_whole, open_cache, write_cache
+from transformer_jax.data.token_files import is_token_file
 from transformer_jax.data.tokenizer_training import as_tokenizer, train_tokenizer
-from transformer_jax.data.tokenizers import Tokenizer
+from transformer_jax.data.tokenizers import Tokenizer, started
+from transformer_jax.errors import UserError
 from transformer_jax.files import write_whole
 
 logger = logging.getLogger(__name__)
@@ -26,7 +29,11 @@ def _reading(config: Config) -> list[object]:
 
 def ensure_tokenizer(cache: epath.Path, config: Config, corpus: Corpus, fingerprints: dict[str, str]) -> Tokenizer:
     training = {field: digest for field, digest in fingerprints.items() if field.startswith("data.train")}
-    path = cache / f"{cache_key(training, _reading(config), config.data.tokenizer, config.data.vocab_size)}.model"
+    for name in filter(is_token_file, [name for split in corpus.splits.values() for name in split.text]):
+        cause = f"{name} holds token ids, and no tokenizer says what they stand for."
+        raise UserError(cause, "Name the one that made it, as in --data.tokenizer_from=openai-community/gpt2.")
+    rules = [config.data.tokenizer, config.data.vocab_size, *{config.data.byte_fallback} - {"auto"}]
+    path = cache / f"{cache_key(training, _reading(config), *rules)}.model"
     if path.exists():
         return as_tokenizer(path.read_bytes())
     translates = config.model.has_encoder
@@ -38,11 +45,23 @@ def ensure_tokenizer(cache: epath.Path, config: Config, corpus: Corpus, fingerpr
     return tokenizer
 
 
+def _layout(config: Config, corpus: Corpus, tokenizer: Tokenizer) -> list[object] | None:
+    """What else a language model's tokens depend on."""
+    parts = [(split, label, len(names)) for split, own in corpus.parts.items() for label, names in own.items()]
+    if not any(corpus.files_with_answers(split.text) for split in corpus.splits.values()):
+        return [parts] if parts else None
+    return [parts, config.data.max_length, started([0], config, tokenizer), template_of(tokenizer), tokenizer.end_ids]
+
+
 def ensure_tokens(
     cache: epath.Path, config: Config, corpus: Corpus, fingerprints: dict[str, str], tokenizer: Tokenizer
 ) -> epath.Path:
     """The folder to give to `open_cache`."""
-    pairs = [config.data.max_length, config.decode.prefix] if config.model.has_encoder else None
+    pairs = (
+        [config.data.max_length, config.decode.prefix]
+        if config.model.has_encoder
+        else _layout(config, corpus, tokenizer)
+    )
     folder = cache / cache_key(fingerprints, _reading(config), tokenizer.fingerprint(), tokenizer.end_id, pairs)
     if not is_whole(folder):
         logger.info("Tokenizing the corpus.")

@@ -1,7 +1,6 @@
 """The one reader of users' text: sentences, aligned pairs and documents."""
 
 import functools
-import glob
 import itertools
 import logging
 import os
@@ -11,11 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from transformer_jax.config import DataConfig
+from transformer_jax.config.fields import require
 from transformer_jax.data.formats import TABLE_KINDS, columns_for, kind_of, open_content
 from transformer_jax.data.lines import STANDARD_INPUT, display_name, flag, is_stream, read_text
 from transformer_jax.data.tables import PAIR, Cells, Side, Table, account, choose, plain, texts
 from transformer_jax.errors import UserError
-from transformer_jax.files import is_remote, to_path
+from transformer_jax.files import matching, to_path
 
 logger = logging.getLogger(__name__)
 
@@ -33,29 +33,53 @@ def groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def _matches(pattern: str) -> list[str]:
     if pattern == STANDARD_INPUT or (pattern and to_path(pattern).exists()):
         return [pattern]
-    if not re.search(r"[*?[]", pattern):
-        return []
-    if is_remote(pattern):
-        folder, _, name = pattern.rpartition("/")
-        return sorted(map(os.fspath, to_path(folder).glob(name)))
-    return sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
+    return matching(pattern) if re.search(r"[*?[]", pattern) else []
 
 
-def expand(spec: str) -> list[str]:
-    """The files that a path, a glob or a comma-separated list names. A comma that is part of a name stays there."""
-    names: list[str] = []
-    parts = spec.split(",")
+def _files_in(name: str, folders: bool) -> list[str]:
+    if name == STANDARD_INPUT or not to_path(name).is_dir():
+        return [name]
+    if not folders:
+        raise UserError(f"{name} is a folder.", f"Name files in it, as in '{name.rstrip('/')}/*.txt'.")
+    inside = sorted(os.path.join(name, path.name) for path in to_path(name).iterdir() if not path.name.startswith("."))
+    return [file for path in inside for file in _files_in(path, True)]
+
+
+def expand_parts(spec: str, folders: bool = False) -> list[tuple[str, list[str]]]:
+    """Each path or glob of a comma-separated list, with its files. A comma that is part of a name stays there.
+
+    With `folders`, a folder stands for the files in it and below it that are not hidden.
+    """
+    found, parts = [], spec.split(",")
     while parts:
         for count in range(len(parts), 0, -1):
-            if found := _matches(",".join(parts[:count])):
-                names, parts = names + found, parts[count:]
+            if matches := _matches(part := ",".join(parts[:count])):
+                found.append((part, [*dict.fromkeys(file for name in matches for file in _files_in(name, folders))]))
+                require(found[-1][1], f"{part} has no files in it.", "Name a folder of text files.")
+                parts = parts[count:]
                 break
         else:
             raise UserError(f"There is no file {','.join(parts)!r}.", f"Check the path, from {os.getcwd()}.")
-    for name in names:
-        if name != STANDARD_INPUT and to_path(name).is_dir():
-            raise UserError(f"{name} is a folder.", f"Name files in it, as in '{name.rstrip('/')}/*.txt'.")
-    return names
+    return found
+
+
+def expand(spec: str, folders: bool = False) -> list[str]:
+    """The files that a path, a glob or a comma-separated list names."""
+    return [name for _, names in expand_parts(spec, folders) for name in names]
+
+
+def labels_of(specs: Sequence[str]) -> list[str]:
+    """A short name for each path or glob, from as many of its last parts as it takes to tell them apart.
+
+    >>> labels_of(["data/news.txt.gz", "data/blimp/*.jsonl"]), labels_of(["a/dev.txt", "b/dev.txt"])
+    (['news', 'blimp'], ['a-dev', 'b-dev'])
+    """
+    paths = [[part.partition(".")[0] for part in re.split(r"[*?[]", spec)[0].split("/")] for spec in specs]
+    paths = [[re.sub(r"[^\w-]+", "_", part) for part in path if part] or ["files"] for path in paths]
+    for depth in range(1, max(map(len, paths), default=0) + 1):
+        if len(set(labels := ["-".join(path[-depth:]) for path in paths])) == len(specs):
+            return labels
+    return [f"{path[-1]}-{number}" for number, path in enumerate(paths, 1)]
 
 
 def _without_trailing(rows: Iterable[Text]) -> Iterator[Text]:
@@ -90,7 +114,7 @@ class Reader:
 
     def __init__(self, options: DataConfig | None = None) -> None:
         self.options = options or DataConfig()
-        self._told: set[tuple[str, ...]] = set()  # Training reads a file several times, and says once how it did.
+        self.told: set[tuple[str, ...]] = set()  # Training reads a file several times, and says once how it did.
 
     def _rows(self, name: str, sides: Sequence[Side], named: Sequence[Side], several: bool = False) -> Iterator[Cells]:
         """The text of `sides` in each row of a file, to which the column options of the `named` sides apply."""
@@ -108,8 +132,8 @@ class Reader:
             chosen = self._choose(shown, content, sides, columns, several)
             rows = texts(shown, content, chosen)
             for cells in rows:
-                if any(cells) and (name, *sides) not in self._told:
-                    self._told.add((name, *sides))
+                if any(cells) and (name, *sides) not in self.told:
+                    self.told.add((name, *sides))
                     logger.info(account(shown, content, sides, chosen, cells))
                 yield cells
                 if any(cells):

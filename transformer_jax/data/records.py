@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformer_jax.data.lines import split_lines
 from transformer_jax.data.tables import Row, Table, plain
@@ -13,9 +13,21 @@ from transformer_jax.files import to_path
 _ABSENT = object()
 
 
-def _table(name: str, records: Iterable[tuple[int, Any]], unit: str) -> Table:
-    """The first record says which columns there are."""
+class Records(NamedTuple):
+    """Each with its number. `unit` is what those count."""
 
+    numbered: Iterator[tuple[int, dict[str, Any]]]
+    unit: str
+
+    def as_table(self) -> Table:
+        """The first record says which columns there are."""
+        head = list(itertools.islice(self.numbered, 1))
+        names, records = list(head[0][1]) if head else [], itertools.chain(head, self.numbered)
+        rows: Iterator[Row] = ((number, [record.get(key, _ABSENT) for key in names]) for number, record in records)
+        return Table(names, rows, unit=self.unit)
+
+
+def _records(name: str, records: Iterable[tuple[int, Any]], unit: str) -> Records:
     def fields(number: int, record: Any) -> dict[str, Any]:
         if not isinstance(record, dict):
             raise UserError(
@@ -25,13 +37,7 @@ def _table(name: str, records: Iterable[tuple[int, Any]], unit: str) -> Table:
             record = record["translation"]
         return {plain(field): value for field, value in record.items()}
 
-    named = ((number, fields(number, record)) for number, record in records)
-    head = list(itertools.islice(named, 1))
-    names = list(head[0][1]) if head else []
-    rows: Iterator[Row] = (
-        (number, [record.get(key, _ABSENT) for key in names]) for number, record in itertools.chain(head, named)
-    )
-    return Table(names, rows, unit=unit)
+    return Records(((number, fields(number, record)) for number, record in records), unit)
 
 
 def _loaded(name: str, text: str, line: int) -> Any:
@@ -45,15 +51,15 @@ def _loaded(name: str, text: str, line: int) -> Any:
         ) from None
 
 
-def json_table(name: str, start: str, blocks: Iterable[str]) -> Table:
+def json_records(name: str, start: str, blocks: Iterable[str]) -> Records:
     """`start` is how the text in `blocks` begins. An array is read into memory whole."""
     if start.lstrip().startswith("["):
-        return _table(name, enumerate(_loaded(name, "".join(blocks), 1), 1), "record")
+        return _records(name, enumerate(_loaded(name, "".join(blocks), 1), 1), "record")
     lines = enumerate(split_lines(name, blocks), 1)
-    return _table(name, ((number, _loaded(name, line, number)) for number, line in lines if line.strip()), "line")
+    return _records(name, ((number, _loaded(name, line, number)) for number, line in lines if line.strip()), "line")
 
 
-def parquet_table(name: str) -> Table:
+def parquet_records(name: str) -> Records:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -67,4 +73,4 @@ def parquet_table(name: str) -> Table:
             except (pyarrow.ArrowException, OSError) as error:
                 raise UserError(f"{name} is not a whole Parquet file: {error}", "Download or copy it again.") from None
 
-    return _table(name, enumerate(records(), 1), "row")
+    return _records(name, enumerate(records(), 1), "row")

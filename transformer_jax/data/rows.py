@@ -22,7 +22,10 @@ Plan = list[int]
 
 
 class Batch(NamedTuple):
-    """`target` holds the decoder's inputs, `labels` shifted right. `rows` numbers them in the global batch."""
+    """`target` holds the decoder's inputs, `labels` shifted right. `rows` numbers them in the global batch.
+
+    A token whose label is negative is read, but not learnt.
+    """
 
     source: Sequences | None
     target: Sequences
@@ -63,6 +66,10 @@ class Rows(abc.ABC):
         """The rows of one window. Without a seed nothing is shuffled."""
 
     @abc.abstractmethod
+    def tokens_in(self, plans: list[Plan]) -> int:
+        """Target tokens, without the padding."""
+
+    @abc.abstractmethod
     def fill(self, plans: list[Plan]) -> tuple[Sequences | None, Sequences, np.ndarray]:
         """The source, the decoder's inputs and the labels, each [len(plans), length]."""
 
@@ -86,7 +93,10 @@ class PairRows(Rows):
         )
         return [[ids[index] for index in rows[row]] for row in order]
 
-    def fill(self, plans: list[Plan]) -> tuple[Sequences, Sequences, np.ndarray]:
+    def tokens_in(self, plans: list[Plan]) -> int:
+        return int(self.target.lengths(np.fromiter(itertools.chain.from_iterable(plans), np.int64)).sum())
+
+    def fill(self, plans: list[Plan]) -> tuple[Sequences | None, Sequences, np.ndarray]:
         target = self._lay_out(self.target, plans)
         inputs = np.where(target.positions == 0, self.start_id, np.roll(target.tokens, 1, axis=1))
         return self._lay_out(self.source, plans), target._replace(tokens=inputs), target.tokens
@@ -107,6 +117,14 @@ class PairRows(Rows):
 
 
 @dataclasses.dataclass(frozen=True)
+class AnswerRows(PairRows):
+    """Whole questions with their answers, several to a row. `source` has their inputs, and `target` their labels."""
+
+    def fill(self, plans: list[Plan]) -> tuple[None, Sequences, np.ndarray]:
+        return None, self._lay_out(self.source, plans), self._lay_out(self.target, plans).tokens
+
+
+@dataclasses.dataclass(frozen=True)
 class TextRows(Rows):
     """Documents end to end, cut every `length` tokens. The cuts move from epoch to epoch."""
 
@@ -124,6 +142,9 @@ class TextRows(Rows):
         spans = np.clip(np.stack([starts, starts + self.length], axis=1), 0, len(self.target.tokens))
         return spans[spans[:, 0] < spans[:, 1]].tolist()
 
+    def tokens_in(self, plans: list[Plan]) -> int:
+        return sum(end - begin for begin, end in plans)
+
     def fill(self, plans: list[Plan]) -> tuple[None, Sequences, np.ndarray]:
         tokens, offsets = self.target
         begin, end = np.array([plan or [0, 0] for plan in plans]).T[..., None]
@@ -140,4 +161,4 @@ class TextRows(Rows):
 def rows_of(split: TokenizedSplit, length: int, start_id: int) -> Rows:
     if split.source is None:
         return TextRows(split.target, length, start_id)
-    return PairRows(split.target, length, start_id, split.source)
+    return (AnswerRows if split.has_answers else PairRows)(split.target, length, start_id, split.source)

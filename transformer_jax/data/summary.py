@@ -8,7 +8,7 @@ import numpy as np
 from transformer_jax.config import Config
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.scripts import advise_bleu_tokenizer, listed
-from transformer_jax.data.token_cache import TokenizedSplit
+from transformer_jax.data.token_cache import TokenizedSplit, parts_of
 from transformer_jax.data.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,10 @@ def first_misaligned(source_lengths: np.ndarray, target_lengths: np.ndarray) -> 
 
 def log_summary(splits: dict[str, TokenizedSplit], max_length: int) -> None:
     for name, (source, target, counts) in sorted(splits.items(), reverse=True):
+        if splits[name].has_answers:
+            learnt = f"{counts['answer_tokens']:,} of which are answers"
+            logger.info(f"{name}: {counts['kept']:,} records with {len(target.tokens):,} tokens, {learnt}.")
+            continue
         if source is None:
             logger.info(f"{name}: {len(target.tokens):,} tokens in {counts['kept']:,} documents.")
             continue
@@ -47,7 +51,7 @@ def log_summary(splits: dict[str, TokenizedSplit], max_length: int) -> None:
                 f"The two sides of {name} look misaligned: from about pair {start + 1:,} their lengths do not go "
                 "together. Check that line N of one translates line N of the other."
             )
-    if "dev" not in splits:
+    if not parts_of(splits, "dev"):
         logger.warning("There is no dev set, so nothing is evaluated and the run stands for its last checkpoint.")
 
 
@@ -59,9 +63,9 @@ def _unknown_share(tokens: np.ndarray, unknown_id: int | None) -> float:
 def log_text(corpus: Corpus, splits: dict[str, TokenizedSplit], tokenizer: Tokenizer, config: Config) -> None:
     """Tells how the text fares with the tokenizer. To read its start also tells which columns were taken."""
     for name, split in sorted(splits.items(), reverse=True):
-        if split.source is None:
-            parts = itertools.chain.from_iterable(corpus.documents(name))
-            sides = {"text": (split.target, list(itertools.islice(parts, 4)))}
+        if split.source is None or split.has_answers:
+            parts = itertools.chain.from_iterable(corpus.documents(name.partition(".")[0]))
+            sides = {"text": (split.source or split.target, list(itertools.islice(parts, 4)))}
         else:
             sources, targets = zip(*itertools.islice(corpus.pairs(name), _FIRST_PAIRS), strict=True)
             sides = {"source": (split.source, [*sources]), "target": (split.target, [*targets])}

@@ -4,20 +4,23 @@ import contextlib
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data import answers
+from transformer_jax.data.corpus import Corpus, examples
 from transformer_jax.data.reading import groups
+from transformer_jax.data.token_files import TokenFile
 from transformer_jax.data.tokenizers import Ids, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import local_copy, read_json, whole_file, write_json
 
 _VERSION = 1  # Part of the key, so a new layout makes a new cache.
+_SIGNED = "<i4"  # For answers, whose labels may be negative.
 
 
 class Ragged(NamedTuple):
@@ -41,15 +44,25 @@ class Ragged(NamedTuple):
 class _Writer:
     def __init__(self, tokens: IO[bytes], offsets: IO[bytes], dtype: str) -> None:
         self._tokens, self._offsets, self._dtype, self._total = tokens, offsets, dtype, 0
+        self.count = 0
         offsets.write(bytes(8))
 
     def write(self, rows: Sequence[Ids], closes: Sequence[bool] | None = None) -> None:
         """Appends the rows. Each one ends a sequence, unless `closes` says that it does not."""
         tokens, offsets = Ragged.from_lists(rows)
-        ends = offsets[1:] if closes is None else offsets[1:][list(closes)]
+        self._append(tokens, offsets[1:] if closes is None else offsets[1:][list(closes)])
+
+    def write_ids(self, blocks: Iterable[np.ndarray], end_id: int) -> None:
+        """Appends one file's ids as they are. A sequence ends at each end token, and with the file."""
+        for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
+            closes = np.equal(block, end_id)  # type: ignore[arg-type]
+            closes[-1] |= following is None
+            self._append(np.asarray(block), np.flatnonzero(closes) + 1)
+
+    def _append(self, tokens: np.ndarray, ends: np.ndarray) -> None:
         self._tokens.write(tokens.astype(self._dtype).tobytes())
         self._offsets.write((self._total + ends).astype("<i8").tobytes())
-        self._total += len(tokens)
+        self._total, self.count = self._total + len(tokens), self.count + len(ends)
 
 
 @contextlib.contextmanager
@@ -92,20 +105,45 @@ def _write_pairs(
     return counts | {"in_dev": dev_sentences - len(unseen)}
 
 
-def _write_text(folder: epath.Path, split: str, corpus: Corpus, tokenizer: Tokenizer, dtype: str) -> dict[str, int]:
-    def parts() -> Iterator[str | None]:
-        for document in corpus.documents(split):
-            yield from document
-            yield None
+def _write_text(
+    folder: epath.Path, name: str, given: Iterable[Any], tokenizer: Tokenizer, dtype: str
+) -> dict[str, int]:
+    with _writer(folder, f"{name}_target", dtype) as writer:
+        for are_ids, run in itertools.groupby(given, lambda example: isinstance(example, TokenFile)):
+            if are_ids:
+                for file in run:
+                    writer.write_ids(file.blocks(tokenizer), tokenizer.end_id)
+                continue
+            for group in groups((part for document in run for part in itertools.chain(document, [None])), 128):
+                closes = [part is None for part in group]
+                encoded = tokenizer.encode([part or "" for part in group])
+                writer.write([ids + [tokenizer.end_id] * end for ids, end in zip(encoded, closes, strict=True)], closes)
+    return {"kept": writer.count}
 
-    documents = 0
-    with _writer(folder, f"{split}_target", dtype) as writer:
-        for group in groups(parts(), 128):
-            closes = [part is None for part in group]
-            encoded = tokenizer.encode([part or "" for part in group])
-            writer.write([ids + [tokenizer.end_id] * end for ids, end in zip(encoded, closes, strict=True)], closes)
-            documents += sum(closes)
-    return {"kept": documents}
+
+def _write_answers(
+    folder: epath.Path, name: str, given: Iterable[Any], tokenizer: Tokenizer, config: Config
+) -> dict[str, int]:
+    """The inputs as a source, and the labels as a target."""
+    learnt = 0
+    with _writer(folder, f"{name}_source", _SIGNED) as inputs, _writer(folder, f"{name}_target", _SIGNED) as labels:
+        for group in groups(given, 1024):
+            encoded = [answers.encode(exchange, tokenizer, config) for exchange in group]
+            inputs.write([ids for ids, _ in encoded])
+            labels.write([ids for _, ids in encoded])
+            learnt += sum(len(ids) - ids.count(answers.NOT_LEARNT) for _, ids in encoded)
+    return {"kept": labels.count, "answer_tokens": learnt}
+
+
+def _write_part(
+    folder: epath.Path, name: str, files: list[str], corpus: Corpus, tokenizer: Tokenizer, config: Config, dtype: str
+) -> dict[str, int]:
+    if not (with_answers := corpus.files_with_answers(files)):
+        return _write_text(folder, name, examples(corpus.reader, files), tokenizer, dtype)
+    for plain in [file for file in files if file not in with_answers][:1]:
+        cause = f"{with_answers[0]} has questions and answers, and {plain} plain text."
+        raise UserError(cause, "List them as parts of a mixture, and give each a share with --data.weights.")
+    return _write_answers(folder, name, examples(corpus.reader, files), tokenizer, config)
 
 
 def is_whole(folder: epath.Path) -> bool:
@@ -119,13 +157,14 @@ def is_whole(folder: epath.Path) -> bool:
 
 def write_cache(folder: epath.Path, corpus: Corpus, tokenizer: Tokenizer, config: Config) -> None:
     dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-    counts = {
-        split: _write_pairs(folder, split, corpus, tokenizer, config, dtype)
-        if config.model.has_encoder
-        else _write_text(folder, split, corpus, tokenizer, dtype)
-        for split in ("dev", "train")
-        if split in corpus.splits
-    }
+    counts: dict[str, dict[str, int]] = {}
+    for split in [split for split in ("dev", "train") if split in corpus.splits]:
+        if config.model.has_encoder:
+            counts[split] = _write_pairs(folder, split, corpus, tokenizer, config, dtype)
+            continue
+        for label, files in corpus.parts.get(split, {"": corpus.splits[split].text}).items():
+            name = f"{split}.{label}" if label else split
+            counts[name] = _write_part(folder, name, files, corpus, tokenizer, config, dtype)
     sizes = {path.name: path.stat().length for path in folder.iterdir() if path.suffix in (".tokens", ".offsets")}
     write_json(folder / "index.json", {"dtype": dtype, "counts": counts, "sizes": sizes})  # Last: it marks the end.
 
@@ -135,15 +174,26 @@ class TokenizedSplit(NamedTuple):
     target: Ragged
     counts: dict[str, int]
 
+    @property
+    def has_answers(self) -> bool:
+        return "answer_tokens" in self.counts
+
+
+def parts_of(splits: dict[str, TokenizedSplit], split: str) -> dict[str, TokenizedSplit]:
+    """By label. A split that is no mixture is one part, with an empty label."""
+    return {name.partition(".")[2]: part for name, part in splits.items() if name.partition(".")[0] == split}
+
 
 def open_cache(folder: epath.Path) -> dict[str, TokenizedSplit]:
+    """By split, or in a mixture by names such as `train.news`."""
     index = read_json(folder / "index.json")
 
     def mapped(name: str, dtype: str) -> np.ndarray:
         return np.asarray(np.memmap(local_copy(folder / name), dtype, mode="r"))
 
     def ragged(name: str) -> Ragged:
-        return Ragged(mapped(f"{name}.tokens", index["dtype"]), mapped(f"{name}.offsets", "<i8"))
+        dtype = _SIGNED if "answer_tokens" in index["counts"][name.rpartition("_")[0]] else index["dtype"]
+        return Ragged(mapped(f"{name}.tokens", dtype), mapped(f"{name}.offsets", "<i8"))
 
     return {
         split: TokenizedSplit(

@@ -95,7 +95,9 @@ def _for_translation(sample: list[str], data: DataConfig) -> SentencePiece:
     if data.text_version == 1:
         logger.warning("Under data.text_version=1 the tokenizer applies NFKC, which turns m² into m2. 2 keeps text.")
         return _trained(sample, data, {})
-    if data.vocab_size >= _ROOM_FOR_BYTES:
+    if data.byte_fallback == "on":
+        return _trained(sample, data, _EXACT | {"byte_fallback": True})
+    if data.byte_fallback == "auto" and data.vocab_size >= _ROOM_FOR_BYTES:
         with contextlib.suppress(UserError):  # The characters of the corpus come first.
             return _trained(sample, data, _EXACT | {"byte_fallback": True})
     tokenizer = _trained(sample, data, _EXACT)

@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 import sentencepiece
 import tokenizers
 
+from transformer_jax.config import Config
+
 Ids = list[int]
 
 UNKNOWN_MARK = "⁇"  # Stands in the output for text that the tokenizer has no piece for.
@@ -281,3 +283,12 @@ class HuggingFace(Tokenizer):
 
 
 KINDS: dict[str, type[Tokenizer]] = {"sentencepiece": SentencePiece, "marian": Marian, "tokenizers": HuggingFace}
+
+
+def start_id(config: Config, tokenizer: Tokenizer) -> int:
+    return tokenizer.start_id if config.model.start_token < 0 else config.model.start_token
+
+
+def started(ids: Ids, config: Config, tokenizer: Tokenizer) -> Ids:
+    """A language model's prompt as the model reads it."""
+    return [start_id(config, tokenizer), *ids] if config.decode.start_prompts or not ids else ids

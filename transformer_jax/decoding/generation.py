@@ -13,19 +13,21 @@ import numpy as np
 from jaxtyping import Array
 
 from transformer_jax.config.fields import require
-from transformer_jax.data.tokenizers import Ids
-from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights, bucket, by_length
-from transformer_jax.decoding.sampling import Sampling, sample
+from transformer_jax.data import chat
+from transformer_jax.data.tokenizers import Ids, started
+from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights, bucket, by_length, compiled
+from transformer_jax.decoding.sampling import Sampling, discouraged, repeats, sample
 from transformer_jax.model.caches import empty_cache
 from transformer_jax.model.inputs import Cache, Sequences
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.parallel.hosts import to_host
 
 logger = logging.getLogger(__name__)
 
 MAX_NEW_TOKENS = 1_000_000
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+@compiled(static_argnums=(0, 1, 2), donate_argnums=4)
 def _next(
     model: Transformer,
     how: Sampling,
@@ -34,12 +36,14 @@ def _next(
     cache: Cache,
     new: Sequences,
     draws: Array,
+    marks: Array | None = None,
 ) -> tuple[Array, Any]:
     """Reads new tokens into the cache, and picks the one after each row's last. `draws` [batch 4] seed that."""
     bound = model.bind(weights.variables)
     hidden, filled = bound.decode(new, cache=cache, ablation=weights.ablation)
     logits = bound.logits(hidden[jnp.arange(len(hidden)), new.segments.sum(-1) - 1])
     keys = jax.vmap(lambda words: functools.reduce(jax.random.fold_in, words, jax.random.key(0)))(draws)
+    logits = logits if marks is None else discouraged(logits, marks, how.repetition_penalty)
     allowed = logits.at[:, np.array(banned, int)].set(-jnp.inf)
     return jax.vmap(functools.partial(sample, how=how))(allowed, keys), filled
 
@@ -55,8 +59,18 @@ def window_start(length: int, context: int) -> int:
 
 
 def encode_prompt(runtime: Runtime, prompt: str) -> Ids:
-    (ids,) = runtime.tokenizer.encode([prompt])
-    return [runtime.start_id, *ids] if runtime.config.decode.start_prompts or not ids else ids
+    return started(runtime.tokenizer.encode([prompt])[0], runtime.config, runtime.tokenizer)
+
+
+def before_stop(text: str, stops: Sequence[str], unfinished: bool = False) -> str:
+    """Up to the first stop. An `unfinished` text also loses an end that may turn into one.
+
+    >>> before_stop("a. b!", ["!", "."]), before_stop("a\\nQ", ["\\nQ:"], unfinished=True)
+    ('a', 'a')
+    """
+    ends = [text.index(stop) for stop in stops if stop in text]
+    ends += [len(text) - n for stop in stops for n in range(1, len(stop) * unfinished) if text.endswith(stop[:n])]
+    return text[: min(ends, default=None)]
 
 
 def _continue(
@@ -65,7 +79,7 @@ def _continue(
     rows: list[tuple[Ids, list[int]]],
     how: Sampling,
     most: int,
-    show: Callable[[Ids], None],
+    goes_on: Callable[[Ids, Ids], bool],
 ) -> list[Ids]:
     context, ends = runtime.config.data.max_length, runtime.tokenizer.end_ids
     texts, seeds = [list(prompt) for prompt, _ in rows], [seed for _, seed in rows]
@@ -84,26 +98,35 @@ def _continue(
             new.positions[: len(rows), 0] = [len(text) - 1 - start for text, start in zip(texts, now, strict=True)]
             free_slots -= 1
         draws = np.array([[*seed, step] for seed in seeds] + [[0] * 4] * padding, np.uint32)
-        tokens, cache = _next(runtime.model, how, runtime.tokenizer.banned_ids, weights, cache, new, draws)
-        for row, token in enumerate(tokens.tolist()[: len(rows)]):
+        marks = None
+        if how.repetition_penalty != 1 or how.no_repeat_ngram_size:
+            vocab = runtime.config.model.vocab_size
+            marks = np.stack([repeats(text, vocab, how.no_repeat_ngram_size) for text in texts + [[]] * padding])
+        tokens, cache = _next(runtime.model, how, runtime.tokenizer.banned_ids, weights, cache, new, draws, marks)
+        for row, token in enumerate(to_host(tokens).tolist()[: len(rows)]):
             going[row] &= token not in ends
             texts[row] += [token] * going[row]
+            going[row] = going[row] and goes_on(rows[row][0], texts[row])
         if not any(going):
             break
-        show(texts[0])
     return [text[len(prompt) :] for text, (prompt, _) in zip(texts, rows, strict=True)]
 
 
 def generate(
     runtime: Runtime,
-    prompts: Sequence[str],
+    prompts: Sequence[str | chat.Messages],
     max_new_tokens: int,
     how: Sampling,
     seed: int = 0,
     batch_size: int = 16,
     stream: Callable[[str], object] | None = None,
+    stops: Sequence[str] = (),
 ) -> list[str]:
-    """The continuation of each prompt. `stream` is given that of a single prompt in parts, as they come."""
+    """The continuation of each prompt, or the answer to each conversation, up to the first of `stops`.
+
+    `stream` is given that of a single prompt in parts, as they come.
+    """
+    require(all(stops), "A text to stop at cannot be empty.", "Give some characters, or leave it out.")
     runtime.require_encoder(False, "continue a prompt")
     require(
         0 <= max_new_tokens <= MAX_NEW_TOKENS, f"max_new_tokens cannot be {max_new_tokens}.", "Give 0 to 1,000,000."
@@ -111,9 +134,13 @@ def generate(
     require(0 <= seed < 2**32, f"seed cannot be {seed}.", "Give a number from 0 to 2^32 - 1.")
     require(1 <= batch_size <= MAX_BATCH_SIZE, f"batch_size cannot be {batch_size}.", f"Give 1 to {MAX_BATCH_SIZE}.")
     context, rows, seen = runtime.config.data.max_length, [], collections.Counter[str]()
-    for line, prompt in enumerate(prompts, 1):
+    for line, given in enumerate(prompts, 1):
+        prompt = (
+            given if isinstance(given, str) else chat.render(runtime.tokenizer, chat.checked(given, "A chat"), True)
+        )
+        ids = encode_prompt(runtime, prompt) if prompt is given or not prompt else runtime.tokenizer.encode([prompt])[0]
         # The draws follow from the prompt and not from its place, so its neighbours cannot change its continuation.
-        rows.append((encode_prompt(runtime, prompt), [seed, zlib.crc32(prompt.encode()), seen[prompt]]))
+        rows.append((ids, [seed, zlib.crc32(prompt.encode()), seen[prompt]]))
         seen[prompt] += 1
         if len(rows[-1][0]) > context:
             logger.warning(f"The prompt on line {line} exceeds the context of {context} tokens. Its end is used.")
@@ -125,16 +152,19 @@ def generate(
 
     shown = 0
 
-    def show(text: Ids) -> None:
+    def goes_on(prompt: Ids, text: Ids) -> bool:
         nonlocal shown
-        if stream and len(rows) == 1:
-            so_far = text_after(rows[0][0], text[len(rows[0][0]) :]).rstrip("\ufffd")  # Wait for a character's rest.
-            stream(so_far[shown:])
-            shown = max(shown, len(so_far))
+        is_streamed = stream and len(rows) == 1
+        so_far = text_after(prompt, text[len(prompt) :]) if stops or is_streamed else ""
+        if stream and is_streamed:
+            sure = before_stop(so_far.rstrip("\ufffd"), stops, unfinished=True)  # Wait for a character's rest.
+            stream(sure[shown:])
+            shown = max(shown, len(sure))
+        return not any(stop in so_far for stop in stops)
 
-    work = functools.partial(_continue, runtime, how=how, most=max_new_tokens, show=show)
+    work = functools.partial(_continue, runtime, how=how, most=max_new_tokens, goes_on=goes_on)
     found = runtime.map(work, rows, by_length([len(prompt) for prompt, _ in rows], lambda _: batch_size))
-    continuations = [text_after(prompt, new) for (prompt, _), new in zip(rows, found, strict=True)]
+    continuations = [before_stop(text_after(prompt, new), stops) for (prompt, _), new in zip(rows, found, strict=True)]
     if stream and len(rows) == 1:
         stream(continuations[0][shown:])
     return continuations

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.decoding import beam
-from transformer_jax.decoding.runtime import Weights
+from transformer_jax.decoding.runtime import Weights, compiled
 from transformer_jax.model.caches import empty_cache, empty_memory, keeps_state
 from transformer_jax.model.inputs import Cache, KeyValue, Memory, Sequences
 from transformer_jax.model.transformer import Transformer
@@ -54,7 +54,7 @@ def _vacant(config: ModelConfig, shape: Shape) -> Pool:
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled()
 def encode(model: Transformer, weights: Weights, packed: Sequences) -> list[KeyValue] | None:
     """What each decoder layer attends over, for rows that hold several sources end to end."""
     return model.bind(weights.variables).remember(packed, weights.ablation).layers
@@ -101,7 +101,7 @@ def admit(
     return Pool(beams, pool.cache, memory)  # What is left in the cache, no new beam sees.
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@compiled(donate_argnums=2)
 def proceed(model: Transformer, weights: Weights, pool: Pool, rules: beam.Rules, leave: Array | int) -> Pool:
     """Searches until at most `leave` rows are open, or one of them needs a larger pool."""
 

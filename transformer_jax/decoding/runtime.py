@@ -12,14 +12,19 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from transformer_jax.config import ModelConfig, ParallelConfig
+from transformer_jax.data.tokenizers import start_id
 from transformer_jax.decoding import drift
 from transformer_jax.decoding.gates import gates_without
 from transformer_jax.errors import UserError
 from transformer_jax.model.caches import can_cache
 from transformer_jax.model.parameters import to_variables
 from transformer_jax.model.transformer import Ablation, Transformer
+from transformer_jax.ops.products import at_precision
+from transformer_jax.parallel.devices import start
 from transformer_jax.parallel.hosts import share_out
-from transformer_jax.storage.description import Bundle, start_id
+from transformer_jax.parallel.strategies import Strategy, choose_strategy, spread
+from transformer_jax.storage.description import Bundle
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +41,11 @@ def _transpose_kernels(variables: Any) -> Any:
     return jax.tree.map_with_path(one, variables)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _for_decoding(config: ModelConfig, parameters: Any) -> Any:
+    return _transpose_kernels(to_variables(parameters, config))
+
+
 class Weights(NamedTuple):
     """What a compiled function takes of a model. The gates are data, so no mask costs a compilation."""
 
@@ -46,6 +56,20 @@ class Weights(NamedTuple):
     def variables(self) -> Any:
         """As the model takes them. Under jit the transposes cancel."""
         return _transpose_kernels(self.transposed)
+
+
+def compiled(scores: bool = False, static_argnums: Any = 0, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` for a function of a model, at its `model.precision`, or at the highest if it `scores`."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def precisely(model: Transformer, *given: Any) -> Any:
+            with at_precision("highest" if scores else model.config.precision):
+                return function(model, *given)
+
+        return jax.jit(precisely, static_argnums=static_argnums, **options)
+
+    return decorate
 
 
 def bucket(length: int, least: int = 16) -> int:
@@ -67,15 +91,19 @@ def by_length(lengths: Sequence[int], rows_for: Callable[[int], int]) -> list[li
 
 
 class Runtime:
-    """The same modules as in training, with the layers unrolled and plain attention."""
+    """The same modules as in training, with the layers unrolled and plain attention.
 
-    def __init__(self, bundle: Bundle) -> None:
+    On a `mesh` the weights lie in shards, and all its devices work on each batch together.
+    """
+
+    def __init__(self, bundle: Bundle, mesh: Strategy | None = None) -> None:
+        self.mesh = mesh
         self.bundle, self.config, self.tokenizer = bundle, bundle.config, bundle.tokenizer
         self.start_id = start_id(self.config, self.tokenizer)
         plain = dataclasses.replace(self.config.model, scan_layers=False, remat=False, attention_kernel="xla")
         self.model = Transformer(plain)
         self._ablation = gates_without(plain, (), ())
-        self._placed: dict[jax.Device, Any] = {}
+        self._placed: dict[jax.Device | None, Any] = {}
 
     def without(self, heads: Iterable[str] = (), layers: Iterable[str] = ()) -> "Runtime":
         """A view of the same weights with some heads masked or layers skipped."""
@@ -84,6 +112,10 @@ class Runtime:
         return view
 
     def weights(self, device: jax.Device | None = None) -> Weights:
+        if self.mesh:
+            if not self._placed:
+                self._placed[None] = _for_decoding(self.model.config, spread(self.bundle.parameters, self.mesh))
+            return Weights(self._placed[None], self._ablation)
         device = device or jax.local_devices()[0]
         if device not in self._placed:
             on_host = jax.tree.map(np.asarray, self.bundle.parameters)
@@ -123,7 +155,7 @@ class Runtime:
 
         def on_this_host(mine: list[list[int]]) -> list[list[R]]:
             devices = jax.local_devices()[: max(1, len(mine) // a_device)]
-            if len(devices) == 1:  # On the calling thread, where Ctrl-C reaches it.
+            if len(devices) == 1 or self.mesh:  # On the calling thread, where Ctrl-C reaches it.
                 weights = self.weights(devices[0])
                 return [work(weights, [items[index] for index in batch]) for batch in mine]
             idle: queue.SimpleQueue[Weights] = queue.SimpleQueue()
@@ -144,6 +176,17 @@ class Runtime:
                 pool.shutdown(wait=False)  # An interrupted caller does not wait for the batches that have begun.
 
         results: dict[int, R] = {}
-        for batch, answers in zip(batches, share_out(on_this_host, batches), strict=True):
+        for batch, answers in zip(
+            batches, on_this_host(batches) if self.mesh else share_out(on_this_host, batches), strict=True
+        ):
             results.update(zip(batch, answers, strict=True))
         return [results[index] for index in range(len(items))]
+
+
+def ready(bundle: Bundle, parallel: ParallelConfig, precision: str | None = None) -> Runtime:
+    """A loaded model on this job's devices, sharded if `parallel` says so."""
+    config = bundle.config.override({"model.precision": precision}) if precision else bundle.config
+    mesh = (
+        choose_strategy(dataclasses.replace(config, parallel=parallel), start(parallel)) if parallel.group > 1 else None
+    )
+    return Runtime(bundle._replace(config=config), mesh)

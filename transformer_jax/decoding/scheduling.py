@@ -17,6 +17,7 @@ from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding import beam, pool
 from transformer_jax.decoding.runtime import Runtime, Weights, bucket
 from transformer_jax.model.inputs import Sequences
+from transformer_jax.parallel.hosts import to_host
 
 Found = list[tuple[Ids, float]]  # A sentence's best translations, with their scores.
 
@@ -58,7 +59,7 @@ class Scheduler:
         self._seated: dict[int, _Sentence] = {}
         self._shape = pool.Shape(0, beams, 0, runtime.reads_again)
         self._pool: Any = None  # Until the first `_fit`.
-        self._device = jax.tree.leaves(weights)[0].device
+        self._device = None if runtime.mesh else jax.tree.leaves(weights)[0].device
 
     def run(self, abandoned: threading.Event) -> list[Found]:
         while (self._waiting or self._seated) and not abandoned.is_set():
@@ -112,11 +113,11 @@ class Scheduler:
         """How many rows may still be open when the device next reports back."""
         # A vacant row costs a CPU as much as any other. To an accelerator it costs less than a wait for the host.
         seated = len(self._seated)
-        return seated - max(1, seated // (16 if self._device.platform == "cpu" else 2)) if self._waiting else 0
+        return seated - max(1, seated // (16 if jax.default_backend() == "cpu" else 2)) if self._waiting else 0
 
     def _collect(self, state: beam.Beams) -> None:
         """Takes the results of the rows that are done, and notes what room the others need."""
-        done, visible, tokens, scores = jax.device_get(
+        done, visible, tokens, scores = to_host(
             (state.done, state.visible, state.finished_tokens, state.finished_scores)
         )
         reach = (visible.any(1) * np.arange(1, self._shape.slots + 1)).max(1)

@@ -91,7 +91,7 @@ class Translator:
         """The same on ids. A source has its end token, and a result does not."""
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
         # A device costs compilations of its own, so it is worth having only if it can fill its pool a few times.
-        shares = min(jax.device_count(), max(1, len(order) // (3 * self.batch_size)))
+        shares = min(1 if self.runtime.mesh else jax.device_count(), max(1, len(order) // (3 * self.batch_size)))
         abandoned = threading.Event()
 
         def work(weights: Weights, mine: list[Ids]) -> list[Found]:

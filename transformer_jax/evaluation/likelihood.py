@@ -1,24 +1,24 @@
 """The log-probability that a model gives to each token of a text."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import numpy as np
 from jaxtyping import Array
 
 from transformer_jax.config.fields import require
+from transformer_jax.data import answers
+from transformer_jax.data.answers import Exchange
 from transformer_jax.data.reading import normalise
 from transformer_jax.data.tokenizers import Ids, Tokenizer
 from transformer_jax.decoding.notices import Notices
-from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length
+from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length, compiled
 from transformer_jax.decoding.translation import encode_sources, ended
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.losses import token_log_probabilities
+from transformer_jax.parallel.hosts import to_host
 
 _BATCH_TOKENS = 1024
 
@@ -28,7 +28,7 @@ class _Example(NamedTuple):
     target: Ids  # The decoder's first input, and then the labels.
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(scores=True)
 def _score(model: Transformer, weights: Weights, source: Sequences | None, target: Sequences, labels: Array) -> Array:
     bound = model.bind(weights.variables)
     return token_log_probabilities(bound.hidden(target, source, ablation=weights.ablation), bound.output(), labels)
@@ -49,7 +49,7 @@ def _score_examples(runtime: Runtime, examples: Sequence[_Example]) -> list[list
 
         source = padded([example.source for example in batch]) if runtime.config.model.has_encoder else None
         inputs, labels = padded([ids[:-1] for _, ids in batch]), padded([ids[1:] for _, ids in batch])
-        scores = np.asarray(_score(runtime.model, weights, source, inputs, labels.tokens))
+        scores = to_host(_score(runtime.model, weights, source, inputs, labels.tokens))
         return [row[: len(example.target) - 1].tolist() for row, example in zip(scores, batch, strict=False)]
 
     return runtime.map(one_batch, examples, by_length([length(example) for example in examples], rows_for))
@@ -86,6 +86,14 @@ def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: in
     for (index, scored_before), window in zip(owners, _score_examples(runtime, examples), strict=True):
         scores[index] += window[scored_before:]
     return scores
+
+
+def score_answers(runtime: Runtime, exchanges: Sequence[Exchange]) -> list[tuple[int, float]]:
+    """Each token of the answers, end tokens included, with its log p."""
+    encoded = [answers.encode(exchange, runtime.tokenizer, runtime.config) for exchange in exchanges]
+    found = _score_examples(runtime, [_Example([], inputs + labels[-1:]) for inputs, labels in encoded])
+    scored = (zip(labels, scores, strict=True) for (_, labels), scores in zip(encoded, found, strict=True))
+    return [(label, score) for one in scored for label, score in one if label != answers.NOT_LEARNT]
 
 
 def perplexity(loss: float) -> float:

@@ -3,17 +3,21 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import sacrebleu
 
 from transformer_jax.config.fields import require
+from transformer_jax.data.answers import Exchange
+from transformer_jax.data.corpus import Example
 from transformer_jax.data.scripts import advise_bleu_tokenizer, suited_bleu_tokenizer
+from transformer_jax.data.token_files import TokenFile
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
 from transformer_jax.errors import UserError
-from transformer_jax.evaluation.likelihood import perplexity, score_texts
+from transformer_jax.evaluation.likelihood import perplexity, score_answers, score_texts
 
 logger = logging.getLogger(__name__)
 
@@ -57,31 +61,53 @@ def evaluate_translation(translator: Translator, rows: Sequence[Sequence[str]], 
     return translation_scores([best.text for best, *_ in translator(sources)], references, tokenizer, more)
 
 
-def encode_documents(runtime: Runtime, documents: Iterable[Iterable[str]]) -> tuple[list[Ids], int]:
-    """The ids of documents that come in parts, and their size in bytes."""
-    texts, size = [], 0
-    for parts in map(list, documents):
-        texts.append([token for ids in runtime.tokenizer.encode(parts) for token in ids])
-        size += sum(len(part.encode()) for part in parts)
-    require(any(texts), "There is no text to evaluate on.", "Give some.")
+def encode_documents(runtime: Runtime, examples: Iterable[Example]) -> tuple[list[Ids], int]:
+    """The ids of the documents among the examples, and their size in bytes."""
+    tokenizer, texts, size = runtime.tokenizer, list[Ids](), 0
+    for example in examples:
+        if isinstance(example, TokenFile):
+            ids = np.concatenate(list(example.blocks(tokenizer)))
+            own = [
+                one[one != tokenizer.end_id].tolist() for one in np.split(ids, np.flatnonzero(ids == tokenizer.end_id))
+            ]
+            texts, size = texts + own, size + sum(len(tokenizer.decode(one).encode()) for one in own)
+        elif not isinstance(example, Exchange):
+            parts = list(example)
+            texts.append([token for ids in tokenizer.encode(parts) for token in ids])
+            size += sum(len(part.encode()) for part in parts)
     return texts, size
 
 
-def evaluate_text(
-    runtime: Runtime, documents: Iterable[Iterable[str]], context: int = 0, stride: int = 0
-) -> dict[str, Any]:
+class Scored(NamedTuple):
+    """The tokens that count, each with its loss, and their size in bytes. `texts` are the documents among them."""
+
+    ids: np.ndarray
+    nats: np.ndarray
+    size: int
+    texts: list[Ids]
+
+
+def score_examples(runtime: Runtime, examples: Iterable[Example], context: int, stride: int) -> Scored:
+    """Of a question and its answer, only the answer counts."""
+    kept = [one if isinstance(one, Exchange | TokenFile) else list(one) for one in examples]
+    (texts, size), exchanges = encode_documents(runtime, kept), [one for one in kept if isinstance(one, Exchange)]
+    require(any(texts) or exchanges, "There is no text to evaluate on.", "Give some.")
+    answers, scores = score_answers(runtime, exchanges), score_texts(runtime, texts, context, stride)
+    size += sum(len(x["content"].encode()) for one in exchanges for x in one.messages[1:] if x["role"] == "assistant")
+    ids = np.concatenate([*texts, [token for token, _ in answers]]).astype(int)
+    return Scored(ids, -np.concatenate([*scores, [score for _, score in answers]]), size, texts)
+
+
+def evaluate_text(runtime: Runtime, examples: Iterable[Example], context: int = 0, stride: int = 0) -> dict[str, Any]:
     """The loss in nats a token. By default the windows are as long as in training, and do not overlap."""
     runtime.require_encoder(False, "be evaluated on plain text")
     context = context or runtime.config.data.max_length
-    texts, size = encode_documents(runtime, documents)
-    nats, tokens = (
-        -math.fsum(map(math.fsum, score_texts(runtime, texts, context, stride or context))),
-        sum(map(len, texts)),
-    )
+    scored = score_examples(runtime, examples, context, stride or context)
+    nats, tokens = math.fsum(scored.nats), len(scored.ids)
     return {
         "loss": nats / tokens,
         "perplexity": perplexity(nats / tokens),
-        "bits_per_byte": nats / math.log(2) / size,
+        "bits_per_byte": nats / math.log(2) / scored.size,
         "tokens": tokens,
         "context": context,
         "stride": stride or context,

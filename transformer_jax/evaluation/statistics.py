@@ -18,6 +18,10 @@ class Metric:
     component: registry.Component
 
     @property
+    def name(self) -> str:
+        return self.component.name
+
+    @property
     def title(self) -> str:
         return self.component.code.scoring.title or self.component.name
 
@@ -49,7 +53,22 @@ class Metric:
         return float(combine(total.tolist()) if combine else total[0] / total[1])
 
 
+class TaskAccuracy(Metric):
+    """Its counts are 1 or 0 for each example of a task, and 1."""
+
+    higher_is_better = True
+
+    @property
+    def title(self) -> str:
+        return f"Accuracy on {self.name.removeprefix('task/')}"
+
+    def __call__(self, total: np.ndarray) -> float:
+        return float(total[0] / total[1])
+
+
 def metric_named(name: str) -> Metric:
+    if name.startswith("task/"):
+        return TaskAccuracy(registry.Component("metric", name, "", ("", 0), (), {}))
     component = registry.find("metric", name)
     require(
         hasattr(component.code, "scoring"),

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from transformer_jax.config.fields import require
+from transformer_jax.data.answers import Exchange
+from transformer_jax.data.corpus import Example
 from transformer_jax.decoding.gates import attention_depths
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.evaluation.likelihood import score_pairs, score_texts
@@ -29,8 +32,12 @@ def pair_scorer(runtime: Runtime, pairs: Sequence[tuple[str, str]], prefix: str,
     return lambda masked: score_pairs(masked, sources, targets, prefix)
 
 
-def text_scorer(runtime: Runtime, documents: Sequence[Sequence[str]], max_tokens: int) -> Scorer:
+def text_scorer(runtime: Runtime, documents: Sequence[Example], max_tokens: int) -> Scorer:
     texts, context = encode_documents(runtime, documents)[0], min(runtime.config.data.max_length, 1024)
+    is_plain = any(texts) and not any(isinstance(one, Exchange) for one in documents)
+    require(
+        is_plain, "Heads are ranked on plain text.", "Give some, or name one field of the records by --target_column."
+    )
     kept = [ids[: max_tokens or None] for ids in texts[: _within([len(ids) for ids in texts], max_tokens)]]
     return lambda masked: score_texts(masked, kept, context, context)
 

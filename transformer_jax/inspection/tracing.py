@@ -1,6 +1,5 @@
 """The named arrays of one forward pass. The modules sow them, which does nothing unless they are asked for."""
 
-import functools
 import html
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from transformer_jax.config.fields import require
 from transformer_jax.data.reading import normalise
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding.generation import encode_prompt
-from transformer_jax.decoding.runtime import Runtime, Weights
+from transformer_jax.decoding.runtime import Runtime, Weights, compiled
 from transformer_jax.decoding.translation import Translator, encode_sources
 from transformer_jax.files import PathLike, whole_file
 from transformer_jax.inspection.page import render
@@ -76,7 +75,7 @@ class Trace(Mapping[str, np.ndarray]):
         return f'<iframe srcdoc="{html.escape(self.page())}" style="width:100%;height:80vh;border:0"></iframe>'
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(scores=True)
 def _forward(model: Transformer, weights: Weights, target: Sequences, source: Sequences | None) -> dict[str, jax.Array]:
     def run(model: Transformer) -> jax.Array:
         return model.logits(model.hidden(target, source, ablation=weights.ablation))

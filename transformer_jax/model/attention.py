@@ -12,9 +12,9 @@ from transformer_jax.model.inputs import KeyValue, Stream
 from transformer_jax.model.projection import Projection
 from transformer_jax.ops import kernels
 from transformer_jax.ops.attention import attention_scores, attention_weights, merge_heads, mix_values, split_heads
-from transformer_jax.ops.dropout import RowKeys, dropout
+from transformer_jax.ops.dropout import dropout
 from transformer_jax.ops.norms import soft_cap
-from transformer_jax.ops.recomputing import recomputed
+from transformer_jax.ops.recomputing import Drop, dropout_by_block, recomputed
 
 # From this many scores a head, the backward pass computes them again rather than keep those of every layer.
 _RECOMPUTE_FROM = 1024 * 1024
@@ -72,17 +72,19 @@ class MultiHeadAttention(nn.Module):
         if kernel == "cudnn":
             return kernels.cudnn_attention(query * scale, key, value, mask)
 
-        def attend(query: Array, mask: Mask, bias: Bias, rng: RowKeys | None) -> tuple[Array, Array, Array]:
+        def attend(query: Array, mask: Mask, bias: Bias, drop: Drop) -> tuple[Array, Array, Array]:
             scores = attention_scores(query, key, scale)
             scores = soft_cap(scores, cap) if cap else scores
             if bias is not None:
                 scores += bias
             weights = attention_weights(scores, mask, sinks)
-            return scores, weights, mix_values(dropout(weights, config.attention_dropout, rng), value)
+            return scores, weights, mix_values(drop(weights), value)
 
-        if query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM and not is_watched:
-            return recomputed(lambda *inputs: attend(*inputs)[2], query, mask, bias, rng)
-        scores, weights, mixed = attend(query, mask, bias, rng)
+        rate, is_long = config.attention_dropout, query.shape[2] * key.shape[2] >= _RECOMPUTE_FROM
+        if is_long and not is_watched:
+            return recomputed(lambda *inputs: attend(*inputs)[2], query, mask, bias, rate, rng)
+        drop = dropout_by_block if is_long else dropout
+        scores, weights, mixed = attend(query, mask, bias, lambda weights: drop(weights, rate, rng))
         seen = {"queries": query, "keys": key, "values": value, "scores": scores, "weights": weights, "mask": mask}
         for name, array in seen.items():
             self.sow("intermediates", name, array)

@@ -1,5 +1,8 @@
 """Fused attention kernels, which never write the matrix of weights to memory."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
@@ -12,6 +15,11 @@ _BLOCK = 128
 
 def _pad(x: Array, axis: int, length: int) -> Array:
     return jnp.pad(x, [(0, length - size if index == axis else 0) for index, size in enumerate(x.shape)])
+
+
+def block_size(length: int) -> int:
+    """The largest of 512, 256 and 128 that divides a length. The kernel's own 128 leaves a TPU waiting for memory."""
+    return math.gcd(length, 4 * _BLOCK)
 
 
 def splash_attention(
@@ -39,10 +47,16 @@ def splash_attention(
     else:
         mask = splash.CausalMask((q, k)) if causal else splash.FullMask((q, k))
 
+    sizes = dict.fromkeys(["block_q", "block_q_dkv", "block_q_dq"], block_size(q))
+    sizes |= dict.fromkeys(
+        ["block_kv", "block_kv_compute", "block_kv_dkv", "block_kv_dkv_compute", "block_kv_dq"], block_size(k)
+    )
+    options: Any = {"block_sizes": splash.BlockSizes(**sizes), "head_shards": 1, "q_seq_shards": 1}  # type: ignore[arg-type]
+
     def on_one_device(query: Array, key: Array, value: Array, segments: splash.SegmentIds) -> Array:
         def run(interpret: bool) -> Array:
             masks = splash.MultiHeadMask([mask] * query.shape[1])
-            kernel = splash.make_splash_mha(masks, head_shards=1, q_seq_shards=1, interpret=interpret)
+            kernel = splash.make_splash_mha(masks, interpret=interpret, **options)
             return jax.vmap(kernel)(query, key, value, segments)
 
         return jax.lax.platform_dependent(tpu=lambda: run(False), default=lambda: run(True))
@@ -63,9 +77,11 @@ def cudnn_attention(
     mask: Bool[Array, "batch 1 q k"],
 ) -> Float[Array, "batch heads q d"]:
     """cuDNN's GPU kernel, on queries that are scaled already. Off a GPU, JAX's own version of the same call."""
-    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+    length, (q, k) = query.shape[2], (size + size % 2 for size in mask.shape[2:])  # It takes only even lengths.
+    query, key, value = (_pad(x, 2, size).swapaxes(1, 2) for x, size in [(query, q), (key, k), (value, k)])
+    mask = _pad(_pad(mask, 2, q), 3, k)
     mask |= ~mask.any(-1, keepdims=True)  # Padding sees everything, so that no row is empty.
     mixed = jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=1.0, implementation="cudnn" if jax.default_backend() == "gpu" else "xla"
     )
-    return mixed.swapaxes(1, 2)
+    return mixed.swapaxes(1, 2)[:, :, :length]

@@ -4,6 +4,7 @@ A CPU copies the right side of a matrix product before it starts. For a few vect
 that copy takes longer than the arithmetic, so there the sides are swapped.
 """
 
+import contextlib
 from typing import Any
 
 import jax
@@ -33,3 +34,8 @@ def inner_products(
     """
     is_few = left.shape[-2] <= min(64, right.shape[-2] // 8)
     return (_few_products if is_few else _products)(left, right, dtype)
+
+
+def at_precision(name: str) -> contextlib.AbstractContextManager[Any]:
+    """For the products that are traced meanwhile. `default` leaves the choice to JAX and its environment."""
+    return contextlib.nullcontext() if name == "default" else jax.default_matmul_precision(name)

@@ -1,14 +1,17 @@
 """Starts JAX: the other hosts, the CPU's devices and the compilation cache."""
 
+import collections
 import contextlib
 import os
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from transformer_jax.config import ParallelConfig
 from transformer_jax.errors import UserError
-from transformer_jax.files import cache_home
+from transformer_jax.files import cache_home, is_remote, to_path
 
 # How long a host may be silent before the others give up on it. JAX's defaults stall a pod for minutes.
 _PATIENCE_SECONDS = 30
@@ -18,15 +21,50 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def keep_compilations() -> None:
-    """Keeps compiled programs on disk, unless JAX has been told where to or the place is read-only."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+def keep_compilations(workdir: str = "") -> None:
+    """Keeps compiled programs on disk, unless JAX has been told where to or the place is read-only.
+
+    A run in a bucket keeps the slow ones with it, since a slice that is preempted loses its disks.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    if is_remote(workdir):
+        jax.config.update("jax_compilation_cache_dir", os.fspath(to_path(workdir) / "compiled"))
+    else:
         with contextlib.suppress(OSError):
             folder = cache_home() / "compiled"
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def slurm_devices(environment: Mapping[str, str]) -> list[int] | None:
+    """This task's share of the GPUs that it can see. JAX would take only the one numbered SLURM_LOCALID.
+
+    >>> slurm_devices({"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "CUDA_VISIBLE_DEVICES": "4,5,6"})
+    [0, 1, 2]
+    """
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    visible = len(listed.split(",")) if listed else int(environment.get("SLURM_GPUS_ON_NODE", 0))
+    if not visible or "SLURM_LOCALID" not in environment or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    tasks = by_node[min(int(environment.get("SLURM_NODEID", 0)), len(by_node) - 1)]
+    # With --gpus-per-task, a task sees only its own.
+    if visible < max(tasks, int(environment.get("SLURM_GPUS_ON_NODE", 0))) or "SLURM_GPUS_PER_TASK" in environment:
+        return list(range(visible))
+    return list(range(int(environment["SLURM_LOCALID"]), visible - visible % tasks, tasks))
+
+
+def described(devices: Sequence[Any]) -> str:
+    """How many there are, and how many of them each host has."""
+    hosts = collections.Counter(device.process_index for device in devices)
+    each = " or ".join(map(str, sorted(set(hosts.values()))))
+    return f"{len(devices)} {devices[0].platform} devices" + f", {each} on each of {len(hosts)} hosts" * (
+        len(hosts) > 1
+    )
 
 
 def _join_hosts(parallel: ParallelConfig) -> None:
@@ -38,7 +76,7 @@ def _join_hosts(parallel: ParallelConfig) -> None:
     }
     if parallel.detect_cluster:
         try:
-            jax.distributed.initialize(**timeouts)
+            jax.distributed.initialize(local_device_ids=slurm_devices(os.environ), **timeouts)
         except ValueError as error:
             raise UserError(f"JAX found no pod or job to join: {error}", "Use --parallel.coordinator.") from None
         return

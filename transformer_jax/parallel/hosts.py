@@ -29,6 +29,13 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
+def to_host(tree: Any) -> Any:
+    """Arrays in NumPy and whole, though other hosts may hold parts of them."""
+    return jax.tree.map(
+        lambda x: np.asarray(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)), tree
+    )
+
+
 def on_leader(work: Callable[[], T]) -> T:
     """Runs `work` on the leader alone. All hosts get its result, or its UserError."""
     if jax.process_count() == 1:

@@ -96,6 +96,17 @@ class Strategy(abc.ABC):
         return state
 
 
+def spread(tree: Any, strategy: Strategy) -> Any:
+    """Parameters or numbers that every host has whole, on a strategy's devices. Those that are there already stay."""
+
+    def one(array: Any, sharding: NamedSharding) -> jax.Array:
+        if isinstance(array, jax.Array) and array.sharding.is_equivalent_to(sharding, array.ndim):
+            return array
+        return jax.make_array_from_callback(np.shape(array), sharding, lambda index: np.asarray(array)[index])
+
+    return jax.tree.map(one, tree, strategy.shardings(tree))
+
+
 class Pmap(Strategy):
     """Data parallelism: every device holds the whole model."""
 

@@ -15,12 +15,14 @@ from etils import epath
 
 from transformer_jax.config import TrainConfig
 from transformer_jax.errors import Diverged, UserError
-from transformer_jax.files import is_remote, partial_name, read_json
+from transformer_jax.files import is_remote, move_folder, partial_name, read_json
 from transformer_jax.model.parameters import Parameters, flatten, unflatten
 from transformer_jax.parallel.hosts import gather, is_leader, on_leader
 from transformer_jax.storage.checksums import checksum, examine
 
 logger = logging.getLogger(__name__)
+
+_MARKER = "commit_success.txt"
 
 
 class Damaged(UserError):
@@ -66,7 +68,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         paths = [path for path in self.folder.iterdir() if path.name.isdecimal()] if self.folder.exists() else []
         # A bucket cannot rename a folder at once, so there Orbax writes in place and adds a marker last.
-        return sorted(int(path.name) for path in paths if not is_remote(path) or (path / "commit_success.txt").exists())
+        return sorted(int(path.name) for path in paths if not is_remote(path) or (path / _MARKER).exists())
 
     def record(self, step: int) -> Record:
         path = self.folder / str(step)
@@ -171,6 +173,12 @@ def _key(name: str) -> str:
     return name.replace("/", ".")  # Orbax makes a path of each key.
 
 
+def _withdraw(path: epath.Path) -> None:
+    """A bucket moves and deletes file by file. Without its marker, what a kill leaves of a step is only a leftover."""
+    if is_remote(path):
+        (path / _MARKER).unlink(missing_ok=True)
+
+
 class Saver(Checkpoints):
     """The trainer's hold on the checkpoints. Every host makes the same calls."""
 
@@ -201,7 +209,8 @@ class Saver(Checkpoints):
 
     def _set_aside(self, step: int) -> None:
         path = self.folder / str(step)
-        path.rename(self.folder / f"damaged-{partial_name(path).stem[1:]}")
+        _withdraw(path)
+        move_folder(path, self.folder / f"damaged-{partial_name(path).stem[1:]}")
 
     def clear_leftovers(self) -> None:
         """Removes what a killed trainer was writing or deleting."""
@@ -243,6 +252,7 @@ class Saver(Checkpoints):
                 best_of(records),
             ]
             for path in (self.folder / str(record.step) for record in records if record not in kept):
+                _withdraw(path)
                 (path if is_remote(path) else path.rename(partial_name(path))).rmtree()
 
     @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """`config.json` and the tokenizer's files: what a run folder and an export have in common."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
 from transformer_jax import __version__
-from transformer_jax.config import Config
+from transformer_jax.config import Config, TrainConfig
 from transformer_jax.config.resolving import Resolved
 from transformer_jax.data.tokenizers import KINDS, Tokenizer
 from transformer_jax.errors import UserError
@@ -16,6 +18,9 @@ from transformer_jax.storage.provenance import require_built_ins, require_plugin
 
 FORMAT_VERSION = 2
 _SINCE_FORMAT_2 = ("preset", "overrides", "plugins", "code")
+# These hold for one command. They must not come back with a loaded model's config, nor need a tracker's plugin.
+_OF_ONE_COMMAND = {"train.allow_changed_plugins": False, "train.trackers": TrainConfig.trackers}
+_RESTORE = "Restore the file from a copy."
 
 
 class Bundle(NamedTuple):
@@ -57,8 +62,7 @@ class Description:
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
             "written_by": f"transformer_jax {__version__}",
-            # Leave to resume with changed code holds once. It must not come back with a loaded model's config.
-            **self.config.override({"train.allow_changed_plugins": False}).to_dict(),
+            **self.config.override(_OF_ONE_COMMAND).without_strays().to_dict(),
             "tokenizer": self.tokenizer.spec() | {"sha256": self.tokenizer.fingerprint()},
             "corpus": self.corpus,
             "adopted": self.adopted,
@@ -89,27 +93,34 @@ def kind_of(folder: epath.Path) -> str | None:
     return content.get("kind")
 
 
-def read_description(folder: epath.Path) -> Description:
+@contextlib.contextmanager
+def _reading(folder: epath.Path) -> Iterator[dict[str, Any]]:
     kind_of(folder)
-    content, remedy = read_json(folder / "config.json"), "Restore the file from a copy."
     try:
+        yield read_json(folder / "config.json")
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing.", _RESTORE) from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / 'config.json'} is damaged: {error!r}.", _RESTORE) from None
+
+
+def read_tokenizer_of(folder: epath.Path) -> Tokenizer:
+    with _reading(folder) as content:
         spec = content["tokenizer"]
         kind = KINDS[spec["kind"]]
         files = {name: (folder / name).read_bytes() for name in kind.file_names}
         ids = spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]), tuple(spec.get("other_end_ids", ()))
         tokenizer = kind(files, *ids, spec.get("tidies_spaces", False), spec.get("passed_on", {}))
         if tokenizer.fingerprint() != spec["sha256"]:
-            raise UserError(f"The tokenizer in {folder} is not the one that the weights were trained with.", remedy)
+            raise UserError(f"The tokenizer in {folder} is not the one that the weights were trained with.", _RESTORE)
+        return tokenizer
+
+
+def read_description(folder: epath.Path) -> Description:
+    tokenizer = read_tokenizer_of(folder)
+    with _reading(folder) as content:
         require_plugins(content.get("plugins", []), folder)
         newer = {name: content[name] for name in _SINCE_FORMAT_2 if name in content}
         config = Config.from_dict(content)
         require_built_ins(config.components(), content.get("plugins", []), folder)
         return Description(content["kind"], config, tokenizer, content["corpus"], content["adopted"], **newer)
-    except FileNotFoundError as error:
-        raise UserError(f"{error.filename} is missing.", remedy) from None
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{folder / 'config.json'} is damaged: {error!r}.", remedy) from None
-
-
-def start_id(config: Config, tokenizer: Tokenizer) -> int:
-    return tokenizer.start_id if config.model.start_token < 0 else config.model.start_token

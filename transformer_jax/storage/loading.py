@@ -1,5 +1,6 @@
 """From the name of a model to its config, tokenizer and weights. Nothing is unpickled, run, changed or deleted."""
 
+import dataclasses
 import os
 import re
 
@@ -7,6 +8,7 @@ from etils import epath
 
 from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, to_path
+from transformer_jax.model.merging import merged
 from transformer_jax.model.parameters import parameter_shapes
 from transformer_jax.storage.description import Bundle, kind_of, read_description
 from transformer_jax.storage.native import load_native
@@ -22,10 +24,13 @@ def _load_run(folder: epath.Path, step: int | None) -> Bundle:
         raise UserError(f"{folder} has no checkpoint at step {step}.", f"It has: {checkpoints.steps()}.")
     steps = checkpoints.selected(description.config.train) if step is None else [step]
     parameters = checkpoints.mean_parameters(steps, parameter_shapes(description.config.model))
-    return Bundle(description.config, description.tokenizer, parameters)
+    model, parameters = merged(description.config.model, parameters)
+    return Bundle(
+        dataclasses.replace(description.config, model=model).without_strays(), description.tokenizer, parameters
+    )
 
 
-def _is_hub_name(name: str) -> bool:
+def is_hub_name(name: str) -> bool:
     """`runs/typo` is a mistyped path, not a repository, where there is a folder `runs`."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)) and not os.path.isdir(name.split("/")[0])
 
@@ -37,7 +42,7 @@ def is_pretrained(name: PathLike) -> bool:
 
 def load_bundle(name: PathLike, step: int | None = None) -> Bundle:
     folder = to_path(name)
-    on_hub = not folder.exists() and isinstance(name, str) and _is_hub_name(name)
+    on_hub = not folder.exists() and isinstance(name, str) and is_hub_name(name)
     if not on_hub and not (folder.is_dir() and (folder / "config.json").exists()):
         problem = "has no config.json" if folder.exists() else "does not exist"
         raise UserError(f"{name} {problem}.", "Name a run folder, an export, a Hugging Face folder or a hub model.")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from transformer_jax.errors import UserError
-from transformer_jax.files import is_remote
+from transformer_jax.files import generation, is_remote, write_if_unchanged
 
 _HEARTBEAT_SECONDS = 5.0
 
@@ -32,18 +32,25 @@ def lease(folder: epath.Path, heartbeat: float = _HEARTBEAT_SECONDS) -> Iterator
         except FileNotFoundError:
             return ""
 
-    if before := content():
-        time.sleep(3 * heartbeat)
-        if content() not in (before, ""):
+    seen, before = generation(path) if is_remote(path) else "", content()
+    for _ in range(30 if before else 0):
+        time.sleep(heartbeat / 10)
+        if not (now := content()):
+            seen = seen and "0"
+            break
+        if now != before:
             raise Busy(folder)
-    path.write_text(holder)
-    time.sleep(heartbeat / 2)  # Of two that start together, the later write wins.
+    if is_remote(path):
+        write_if_unchanged(path, holder, seen)
+    else:
+        path.write_text(holder)
+        time.sleep(heartbeat / 2)  # Of two that start together, the later write wins.
     if content() != holder:
         raise Busy(folder)
 
     def beat() -> None:
         while not done.wait(heartbeat):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):  # A failure of the network must not end the heartbeat.
                 path.write_text(f"{holder} {time.time()}")
 
     thread = threading.Thread(target=beat, daemon=True)

@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import json
+import pathlib
+import shutil
+import tempfile
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +16,7 @@ from etils import epath
 from transformer_jax.config import Config
 from transformer_jax.config.tree import FIELDS
 from transformer_jax.errors import UserError
-from transformer_jax.files import PathLike, is_remote, local_copy, partial_name, to_path, write_whole
+from transformer_jax.files import PathLike, is_remote, local_copy, partial_name, to_path, whole_file, write_whole
 from transformer_jax.model.parameters import flatten, parameter_shapes, unflatten
 from transformer_jax.storage.checksums import checksum
 from transformer_jax.storage.description import Bundle, Description, read_description
@@ -31,15 +34,22 @@ def require_unused(path: PathLike) -> epath.Path:
 def whole_folder(path: PathLike) -> Iterator[epath.Path]:
     """A folder that takes the name `path` only once the block has ended without an error."""
     final = require_unused(path)
-    partial = final if is_remote(final) else partial_name(final)
+    if is_remote(final):  # A bucket cannot rename a folder, so there config.json comes last.
+        with tempfile.TemporaryDirectory() as staged:
+            yield epath.Path(staged)
+            files = [file for file in pathlib.Path(staged).rglob("*") if file.is_file()]
+            for file in sorted(files, key=lambda file: file.name == "config.json"):
+                with file.open("rb") as source, whole_file(final / file.relative_to(staged)) as destination:
+                    shutil.copyfileobj(source, destination)
+        return
+    partial = partial_name(final)
     partial.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
     except BaseException:
         partial.rmtree()
         raise
-    if partial != final:
-        partial.replace(final)
+    partial.replace(final)
 
 
 def write_tensors(path: epath.Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
@@ -57,7 +67,7 @@ def read_tensors(path: epath.Path) -> tuple[dict[str, np.ndarray], dict[str, str
 def _portable(config: Config) -> Config:
     """Without what means nothing elsewhere: the paths and devices that trained it, and plugins that only trained it."""
     config = Config.from_dict(config.to_dict() | {"parallel": {}})
-    dropped = [name for name, field in FIELDS.items() if field.local] + ["train.init_from"]
+    dropped = [name for name, field in FIELDS.items() if field.local] + ["train.init_from", "data.tokenizer_from"]
     dropped += [f"train.{one.kind}" for one in config.train.components() if one.plugin]
     config = config.override({name: FIELDS[name].default for name in dropped}).without_strays()
     built_in = {flag for one in config.train.components() for flag in one.settings}

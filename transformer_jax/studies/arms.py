@@ -26,6 +26,7 @@ class Inputs(NamedTuple):
       tokens: target tokens in the training set. It is 0 if a dry run did not find the corpus.
       weights: a hash of the model to `start` from.
       bleu_tokenizer: the one that was asked for, or else one that suits the script of the references.
+      tasks: by metric, a hash of each task's questions.
     """
 
     texts: dict[str, str]
@@ -38,6 +39,7 @@ class Inputs(NamedTuple):
     start: Start | None = None
     weights: str = ""
     bleu_tokenizer: str = ""
+    tasks: tuple[tuple[str, str], ...] = ()
 
     def resolved(self, config: Config) -> Config:
         return resolve(config.without_strays(), pieces=self.pieces, start=self.start).config
@@ -141,6 +143,8 @@ class Run:
 
     def scoring_fingerprint(self, name: str) -> str:
         """All that decides a metric's counts, given the weights."""
+        if task := dict(self.arm.inputs.tasks).get(name):
+            return digest([task, _identity(self)[1].get("decode.start_prompts")])
         metric, settings = registry.find("metric", name), _identity(self)[1]
         own = {flag: value for flag, value in settings.items() if flag in FIELDS or flag in metric.settings}
         return digest([self.arm.inputs.scored_texts, self.arm.inputs.bleu_tokenizer, own, plugins_of([metric])])
@@ -155,5 +159,5 @@ def _identity(run: Run) -> tuple[dict[str, Any], Changes]:
         "texts": inputs.texts,
         "start": inputs.weights,
         "plugins": plugins_of(config.components()),
-    }
+    } | ({"tokenizer": inputs.tokenizer} if config.data.tokenizer_from else {})
     return recipe, _settings(config, Affects.SCORES, Affects.SCORES)

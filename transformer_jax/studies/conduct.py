@@ -122,7 +122,8 @@ def dry_run(request: Request, baseline: Config, workdir: str | None) -> dict[str
     machine = hardware.this_machine()
     with tempfile.TemporaryDirectory() as scratch, _on_the_cpu(machine):
         place = to_path(workdir or scratch)
-        command = _Command(_study(request, baseline, place), place, Reading(to_path(scratch), dry_run=True), [], "")
+        study = _study(request, baseline, place)
+        command = _Command(study, place, Reading(to_path(scratch), study.tasks, dry_run=True), [], "")
         if command.read(command.study.baseline).tokens:
             command.earlier()
         return preview(command.whole({}), Results(place, command.study.metrics), machine, request.get("jobs", 0))
@@ -136,7 +137,7 @@ def conduct(request: Request, baseline: Config, workdir: str, words: str, shard:
         slurm.require_slurm(place)
     machine = hardware.this_machine()
     with _on_the_cpu(machine):
-        command = _Command(study, place, Reading(place / "cache"), request.get("forget", []), words)
+        command = _Command(study, place, Reading(place / "cache", study.tasks), request.get("forget", []), words)
         found = command.register()
         for note in prose.twins({name: twin._asdict() for name, twin in found.twins.items() if twin.reason}):
             logger.warning(note)

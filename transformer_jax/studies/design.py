@@ -5,12 +5,14 @@ import hashlib
 import itertools
 import json
 import math
+import os
 import re
 from typing import Any, NamedTuple
 
 from transformer_jax.config import Config, preset, registry
 from transformer_jax.config.fields import Affects, as_text, require
 from transformer_jax.config.tree import parse_value, setting_named
+from transformer_jax.data.task_files import named_tasks
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.studies.study_file import Request
 
@@ -61,6 +63,7 @@ class Study:
     sizes: tuple[float, ...] = (1.0,)
     margin: float | None = None
     file: str = ""
+    tasks: dict[str, str] = dataclasses.field(default_factory=dict)  # The files of each metric that is a task.
     overrides: Changes = dataclasses.field(default_factory=dict)  # What was asked of the preset.
 
     def config(self, variant: Variant) -> Config:
@@ -114,13 +117,15 @@ def _variant(study: Study, name: str, given: Changes, file: str) -> Variant:
     return Variant(name, {field: x for field, x in changes.items() if field not in before or x != before[field]}, file)
 
 
-def _metrics(request: Request, baseline: Config) -> tuple[str, tuple[str, ...]]:
+def _metrics(request: Request, baseline: Config, tasks: dict[str, str]) -> tuple[str, tuple[str, ...]]:
     translates = baseline.model.has_encoder
     usual = ["bleu", "chrf", "perplexity"] if translates else ["bits_per_byte", "perplexity"]
-    primary = request.get("primary") or usual[0]
-    names = tuple(dict.fromkeys([*usual, primary, *request.get("metrics", [])]))
+    require(not (tasks and translates), "Tasks are for language models.", "Leave out --task.")
+    given = [request.get("primary") or usual[0], *request.get("metrics", [])]
+    primary, *others = (f"task/{name}" if f"task/{name}" in tasks else name for name in given)
+    names = tuple(dict.fromkeys([*usual, primary, *others, *tasks]))
     offered = LIKELIHOOD_INPUTS + TRANSLATION_INPUTS * translates
-    for name in names:
+    for name in [name for name in names if name not in tasks]:
         metric = registry.find("metric", name, "The primary metric" if name == primary else "A metric")
         for wanted in metric.inputs:
             require(
@@ -182,7 +187,8 @@ def make_study(request: Request, baseline: Config) -> Study:
         "Give the smallest difference that matters, above 0 and in the units of the primary metric.",
     )
     require(1 <= seeds <= MAX_RUNS, f"The study cannot have {seeds} seeds.", f"Give 1 to {MAX_RUNS:,}.")
-    primary, metrics = _metrics(request, baseline)
+    tasks = named_tasks([os.fspath(spec) for spec in request.get("task", [])])
+    primary, metrics = _metrics(request, baseline, tasks)
     study = Study(
         baseline,
         [Variant(BASELINE, {})],
@@ -195,7 +201,10 @@ def make_study(request: Request, baseline: Config) -> Study:
         sizes=_sizes(request),
         margin=margin,
         file=request.get("file", ""),
+        tasks=tasks,
     )
+    for name in baseline.train.tracker_names:
+        registry.find("tracker", name, "A tracker")
     baseline.override({"train.seed": study.seeds[-1]})
 
     wanted = [(label(changes), changes) for changes in _varied(request)] + list(request.get("variants", {}).items())

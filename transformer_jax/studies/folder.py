@@ -13,7 +13,7 @@ from transformer_jax.config import Config, resolving
 from transformer_jax.config.fields import Affects, require
 from transformer_jax.config.tree import describe, differences, setting_named
 from transformer_jax.errors import UserError, suggest
-from transformer_jax.files import read_json, write_json
+from transformer_jax.files import is_remote, read_json, write_json
 from transformer_jax.storage.description import FORMAT_VERSION, require_readable
 from transformer_jax.storage.lock import Busy, locked
 from transformer_jax.studies.arms import Inputs
@@ -48,7 +48,7 @@ def held(workdir: epath.Path) -> Iterator[None]:
                 stack.enter_context(locked(workdir / ".claims"))
                 break
             except Busy:
-                time.sleep(0.1)
+                time.sleep(1 if is_remote(workdir) else 0.1)
         yield
 
 

@@ -11,19 +11,24 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import resolve
 from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.data import answers
+from transformer_jax.data.answers import Exchange
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.downloads import DOWNLOADS, fetch
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
 from transformer_jax.data.reading import expand
 from transformer_jax.data.scripts import advise_bleu_tokenizer, suited_bleu_tokenizer
-from transformer_jax.data.token_cache import open_cache
+from transformer_jax.data.task_files import read_task
+from transformer_jax.data.token_cache import open_cache, parts_of
+from transformer_jax.data.token_files import TokenFile, is_token_file
 from transformer_jax.errors import UserError
 from transformer_jax.evaluation.reports import bleu_metric
-from transformer_jax.files import to_path
+from transformer_jax.evaluation.tasks import asked, require_fit
+from transformer_jax.files import sha256, to_path
 from transformer_jax.model.parameters import flatten
 from transformer_jax.storage.description import Bundle
 from transformer_jax.studies.arms import Inputs, digest
-from transformer_jax.training.starting import load_start
+from transformer_jax.training.starting import given_tokenizer, load_start
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +51,7 @@ def _references(config: Config, corpus: Corpus, split: str) -> list[str]:
         texts = [reference for _, reference in scored_pairs(corpus, split)]
     else:
         texts = ["".join(part for document in corpus.documents(split) for part in document)]
+        texts += [sha256(to_path(name)) for name in corpus.splits[split].text if is_token_file(name)]
     require(any(texts), f"The {split} set has no text to be scored on.", "Give it some.")
     return texts
 
@@ -71,7 +77,7 @@ def _is_elsewhere(config: Config) -> bool:
 
     def exists(spec: str) -> bool:
         try:
-            return bool(expand(spec) if spec else fetch(config.data.corpus, config.data.dir))
+            return bool(expand(spec, folders=True) if spec else fetch(config.data.corpus, config.data.dir))
         except UserError:
             return False
 
@@ -82,8 +88,9 @@ def _is_elsewhere(config: Config) -> bool:
 class Reading:
     """Finds the `Inputs` of configs. Variants that read the same are read once."""
 
-    def __init__(self, cache: epath.Path, dry_run: bool = False) -> None:
+    def __init__(self, cache: epath.Path, tasks: dict[str, str], dry_run: bool = False) -> None:
         self._cache, self._dry_run = cache, dry_run
+        self._questions = {name: asked(read_task(spec)) for name, spec in tasks.items()}
         self._known: dict[tuple[object, ...], Inputs] = {}
 
     def __call__(self, config: Config) -> Inputs:
@@ -93,12 +100,13 @@ class Reading:
                 self._known[key] = self._read(config.without_strays(), scratch)
         return self._known[key]
 
-    def _read(self, asked: Config, scratch: str) -> Inputs:
-        start, bundle = load_start(asked)
-        config = resolve(asked, start=start).config
+    def _read(self, given: Config, scratch: str) -> Inputs:
+        start, bundle = load_start(given)
+        config = resolve(given, start=start).config
+        tokenizer = given_tokenizer(config, bundle)
         if self._dry_run and _is_elsewhere(config):
             logger.warning("The corpus is not here, so no file is checked and data.vocab_size stands for its pieces.")
-            return Inputs({}, "test", {}, "", bundle.tokenizer.size if bundle else 0, "", 0, start)
+            return Inputs({}, "test", {}, "", tokenizer.size if tokenizer else 0, "", 0, start)
         corpus = find_corpus(config, scratch)
         require(
             len(corpus.splits) > 1,
@@ -108,8 +116,15 @@ class Reading:
         split = "test" if "test" in corpus.splits else "dev"
         references, texts = _references(config, corpus, split), corpus.fingerprints()
         cache = to_path(config.data.cache_dir) if config.data.cache_dir and not self._dry_run else self._cache
-        tokenizer = bundle.tokenizer if bundle else ensure_tokenizer(cache, config, corpus, texts)
-        tokens = open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer))["train"].target.tokens
+        tokenizer = tokenizer or ensure_tokenizer(cache, config, corpus, texts)
+        parts = parts_of(open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer)), "train").values()
+        for questions in self._questions.values():
+            require_fit(questions, tokenizer, config)
+        for example in corpus.examples(split):
+            if isinstance(example, Exchange):
+                answers.encode(example, tokenizer, config)
+            elif isinstance(example, TokenFile):
+                list(example.blocks(tokenizer))
         return Inputs(
             texts,
             split,
@@ -117,8 +132,9 @@ class Reading:
             digest(references),
             tokenizer.size,
             tokenizer.fingerprint(),
-            len(tokens),
+            sum(len(part.target.tokens) for part in parts),
             start,
             weights_digest(bundle),
             _bleu_tokenizer(config, references),
+            tuple((name, digest([one[2:] for one in questions])) for name, questions in self._questions.items()),
         )

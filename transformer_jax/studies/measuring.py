@@ -2,20 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.task_files import read_task
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
 from transformer_jax.evaluation.likelihood import score_pairs, score_texts
-from transformer_jax.evaluation.reports import encode_documents, translation_scores
+from transformer_jax.evaluation.reports import score_examples, translation_scores
 from transformer_jax.evaluation.statistics import metric_named
+from transformer_jax.evaluation.tasks import answer, asked
 from transformer_jax.files import write_whole
 from transformer_jax.storage.loading import load_bundle
 from transformer_jax.studies.inputs import scored_pairs
@@ -71,15 +72,17 @@ def _translation(runtime: Runtime, pairs: Pairs, folder: epath.Path) -> tuple[Se
     return sentences, {"by_length": by_length, "joined": bool(joined), "signature": signature}
 
 
-def _language(runtime: Runtime, texts: list[Ids], size: int) -> tuple[Sentences, dict[str, Any]]:
-    context, ids = runtime.config.data.max_length, np.concatenate([np.array(text, int) for text in texts])
-    nats = -np.concatenate(score_texts(runtime, texts, context, context))
+def _language(runtime: Runtime, examples: Iterable[Example]) -> tuple[Sentences, dict[str, Any]]:
+    context = runtime.config.data.max_length
+    ids, nats, size, texts = score_examples(runtime, examples, context, context)
     # Blocks of equal size in bytes stand in for sentences. They pair up whatever the tokenizer and the context.
     distinct, places = np.unique(ids, return_inverse=True)
     widths = np.array([len(runtime.tokenizer.piece(token)) for token in distinct.tolist()])[places]
     block = (np.cumsum(widths) - 1) * _TEXT_BLOCKS // widths.sum()
     sums = [np.bincount(block.clip(0), x, _TEXT_BLOCKS).tolist() for x in (nats, None, widths * size / widths.sum())]
     blocks = [dict(zip(("nats", "tokens", "size"), row, strict=True)) for row in zip(*sums, strict=True)]
+    if not any(texts):
+        return blocks, {"by_length": []}
 
     longer = min(2 * context, runtime.config.model.max_positions)
     windows = [ids[: 64 * longer] for ids in texts[:1024]]
@@ -89,14 +92,21 @@ def _language(runtime: Runtime, texts: list[Ids], size: int) -> tuple[Sentences,
     return blocks, {"by_length": [[places[b].mean(), losses[b].mean()] for b in bins if b.any()]}
 
 
-def measure(config: Config, folder: epath.Path, corpus: Corpus, split: str, metrics: Sequence[str]) -> dict[str, Any]:
+def measure(
+    config: Config, folder: epath.Path, corpus: Corpus, split: str, metrics: Sequence[str], tasks: Mapping[str, str]
+) -> dict[str, Any]:
     """Of the weights that the recipe selects, which it does on the dev set alone. `config` says how to decode."""
     bundle = load_bundle(folder)
     runtime = Runtime(bundle._replace(config=dataclasses.replace(bundle.config, decode=config.decode)))
     if config.model.has_encoder:
         sentences, facts = _translation(runtime, scored_pairs(corpus, split), folder)
     else:
-        sentences, facts = _language(runtime, *encode_documents(runtime, corpus.documents(split)))
-    counts = {name: metric_named(name).counts(sentences, dict(config.train.settings)) for name in metrics}
+        sentences, facts = _language(runtime, corpus.examples(split))
+    settings = dict(config.train.settings)
+    counts: dict[str, Any] = {
+        name: metric_named(name).counts(sentences, settings) for name in metrics if name not in tasks
+    }
+    for name, spec in tasks.items():
+        counts[name] = [[int(record["correct"]), 1] for record in answer(runtime, asked(read_task(spec)))]
     scores = {name: metric_named(name)(np.sum(rows, axis=0)) for name, rows in counts.items()}
     return facts | {"split": split, "counts": counts, "scores": scores}

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from transformer_jax.errors import UserError
-from transformer_jax.files import partial_name, read_json, write_json
+from transformer_jax.files import move_folder, partial_name, read_json, write_json
 from transformer_jax.storage.lock import locked
 from transformer_jax.studies.arms import Run
 from transformer_jax.studies.planner import Result
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _NEEDED = {"done": ("parameters", "seconds", "code"), "diverged": ("reason",), "crashed": ("reason",)}
 _CAUSES = {"settings": "other settings", "texts": "other text", "start": "other weights to start from"}
+_CAUSES["tokenizer"] = "another tokenizer"
 
 
 def read_or_nothing(path: epath.Path) -> Result:
@@ -75,8 +76,7 @@ class Results:
         if stamp.get("fingerprint") != run.fingerprint and folder.exists() and any(folder.glob("*.json")):
             with locked(folder):  # The worker of a killed command may still be saving.
                 aside = self._aside(run.place, str(stamp.get("fingerprint", "unknown")))
-                aside.parent.mkdir(parents=True, exist_ok=True)
-                folder.rename(partial_name(aside) if aside.exists() else aside)
+                move_folder(folder, partial_name(aside) if aside.exists() else aside)
             before = stamp.get("recipe", {})
             causes = [_CAUSES.get(part, "other plugin code") for part, x in before.items() if x != run.recipe.get(part)]
             logger.warning(f"{run.name} was made with {' and '.join(causes) or 'another recipe'}. It moves to {aside}.")

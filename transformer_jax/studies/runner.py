@@ -56,9 +56,12 @@ def _task(run: Run, folder: epath.Path, found: Survey, workdir: epath.Path) -> T
         # The split of a CPU changes the rounding, so it must not depend on --jobs or on the machine.
         "parallel.cpu_devices": parallel.cpu_devices or parallel.group,
     }
+    incidental["train.tracker_group"] = config.train.tracker_group or workdir.name
     incidental |= {} if run.role == "seed" else {"train.bleu_sentences": 0}
     scored = {name: run.scoring_fingerprint(name) for name in found.study.metrics if run.role == "seed"}
-    return Task(config.override(incidental), os.fspath(folder), run.arm.inputs, run.fingerprint, scored)
+    return Task(
+        config.override(incidental), os.fspath(folder), run.arm.inputs, run.fingerprint, scored, found.study.tasks
+    )
 
 
 def _outcome(result: Result, primary: str) -> str:

@@ -27,6 +27,7 @@ KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "seeds": ((int,), "a whole number"),
     "primary": _TEXT,
     "metrics": ((list, str), "a list of names"),
+    "task": ((list, str), "a list of files"),
     "margin": ((float, int), "a number"),
     "tune": ((list, dict, str), 'a list such as ["train.learning_rate"], or a table of values'),
     "match": _TEXT,
@@ -85,6 +86,7 @@ def normalised(given: Mapping[str, Any], where: str) -> Request:
         )
     if "variants" in request:
         request["variants"] = {name: _dotted(changes) for name, changes in request["variants"].items()}
+    request |= {"task": [request["task"]]} if isinstance(request.get("task"), str) else {}
     return request | {key: split(request[key]) for key in ("metrics", "sizes") if key in request}
 
 
@@ -129,6 +131,8 @@ def as_command(file: str | None, given: Request) -> str:
     for key, value in sorted(asked.items(), key=lambda item: list(KEYS).index(item[0])):
         if key == "baseline":
             flags += [f"--{name}={_joined(setting, '/')}" for name, setting in value.items()]
+        elif key == "task":
+            flags += [f"--task={spec}" for spec in value]
         elif isinstance(value, dict):
             flags += [f"--{key}={name}{'=' * bool(values)}{_joined(values)}" for name, values in value.items()]
         else:

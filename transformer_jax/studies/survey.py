@@ -204,9 +204,9 @@ def survey(study: Study, read: Callable[[Config], Inputs], earlier: Collection[s
 
 def components_of(found: Survey) -> list[registry.Component]:
     """All that some run of the study may use."""
-    used = [registry.find("metric", name) for name in found.study.metrics]
+    used = [registry.find("metric", name) for name in found.study.metrics if name not in found.study.tasks]
     for arm in found.arms:
-        used += arm.resolved.components()
+        used += arm.resolved.components() + [registry.find("tracker", x) for x in arm.config.train.tracker_names]
         for field, grid in arm.grids.items():
             for value in grid.values if setting_named(field).kind else ():
                 used += arm.config.override({field: value}).components()

@@ -46,6 +46,7 @@ class Task(NamedTuple):
     inputs: Inputs
     fingerprint: str
     scored: dict[str, str]
+    task_files: dict[str, str]
 
 
 class _Stopwatch:
@@ -140,7 +141,12 @@ def perform(task: Task, tell: Callable[[int], None]) -> None:
         if task.scored and result["status"] == "done":
             decode = dataclasses.replace(task.inputs.resolved(config).decode, bleu_tokenizer=task.inputs.bleu_tokenizer)  # type: ignore[arg-type]
             found = measure(
-                dataclasses.replace(config, decode=decode), folder, corpus, task.inputs.split, [*task.scored]
+                dataclasses.replace(config, decode=decode),
+                folder,
+                corpus,
+                task.inputs.split,
+                [*task.scored],
+                task.task_files,
             )
             found["scored"] = task.scored
             result |= found | {key: result.get(key, {}) | found[key] for key in ("counts", "scores", "scored")}

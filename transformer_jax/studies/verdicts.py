@@ -43,7 +43,7 @@ def compared(metric: Metric, outcomes: list[Outcome]) -> tuple[list[dict[str, An
     samples = {}
     for index, outcome in enumerate(outcomes):
         if outcome.done:
-            counts = np.array([result["counts"][metric.component.name] for result in outcome.done], float)
+            counts = np.array([result["counts"][metric.name] for result in outcome.done], float)
             samples[index] = significance.sample(counts, metric, _resamples(counts.shape[1]))
     slope = per_dev_loss([sample.scores.tolist() for sample in samples.values()], outcomes)
     entries: list[dict[str, Any]] = [{} for _ in outcomes]

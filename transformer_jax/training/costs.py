@@ -25,11 +25,17 @@ class Chip(NamedTuple):
 CHIPS = {
     "TPU v4": Chip(275e12, 32 << 30),
     "TPU v5 lite": Chip(197e12, 16 << 30),
+    "TPU v5e": Chip(197e12, 16 << 30),
     "TPU v5": Chip(459e12, 95 << 30),
     "TPU v6 lite": Chip(918e12, 32 << 30),
+    "TPU v6e": Chip(918e12, 32 << 30),
     "NVIDIA A100-SXM4-40GB": Chip(312e12, 40 << 30),
+    "NVIDIA A100-PCIE-40GB": Chip(312e12, 40 << 30),
     "NVIDIA A100": Chip(312e12, 80 << 30),
-    "NVIDIA H100 80GB HBM3": Chip(989e12, 80 << 30),
+    "NVIDIA H100 PCIe": Chip(756e12, 80 << 30),
+    "NVIDIA H100 NVL": Chip(835e12, 94 << 30),
+    "NVIDIA H100": Chip(989e12, 80 << 30),
+    "NVIDIA H200 NVL": Chip(835e12, 141 * 10**9),
     "NVIDIA H200": Chip(989e12, 141 * 10**9),
 }
 

@@ -6,34 +6,36 @@ import logging
 import tempfile
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
 
-from transformer_jax.config import Config
+from transformer_jax.config import Config, registry
 from transformer_jax.config.resolving import resolve
-from transformer_jax.data.batches import Cursor
 from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.mixture import Mixture
 from transformer_jax.data.rows import Rows, rows_of
 from transformer_jax.data.summary import log_summary
-from transformer_jax.data.token_cache import open_cache
+from transformer_jax.data.task_files import Question
+from transformer_jax.data.token_cache import open_cache, parts_of
+from transformer_jax.data.tokenizers import start_id
 from transformer_jax.files import to_path
 from transformer_jax.model.parameters import Parameters, count_active_parameters, count_parameters
 from transformer_jax.parallel import devices
 from transformer_jax.parallel.hosts import on_leader
 from transformer_jax.parallel.sharding import check_mesh
-from transformer_jax.parallel.strategies import Strategy, choose_strategy
+from transformer_jax.parallel.strategies import Strategy, choose_strategy, spread
 from transformer_jax.storage.checkpoints import Record, Saver
-from transformer_jax.storage.description import Description, read_description, start_id
+from transformer_jax.storage.description import Description, read_description
 from transformer_jax.storage.lock import Busy
 from transformer_jax.training import notices, workdir
+from transformer_jax.training.freezing import Trained
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.memory import require_room
 from transformer_jax.training.optimizers import recipe_of
 from transformer_jax.training.starting import load_start
 from transformer_jax.training.step import Steps, TrainState, programs, state_shapes
 from transformer_jax.training.stopping import stop_requests
-from transformer_jax.training.validation import Validation
+from transformer_jax.training.validation import Validation, task_questions
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +44,11 @@ def run_training(config: Config, folder: epath.Path) -> None:
     """Trains in `folder`, or resumes the run that is there."""
     all_devices = devices.start(config.parallel)
     workdir.require_same_job(config)
+    for name in config.train.tracker_names:
+        registry.find("tracker", name, "A tracker")
     saved = workdir.saved_run(folder)
     with contextlib.ExitStack() as stack:
-        job = _Job(config, folder, all_devices, stack)
+        job = _Job(config, folder, all_devices, stack, task_questions(config))
         if saved:
             job.resume(saved)
         else:
@@ -59,6 +63,7 @@ class _Job:
     folder: epath.Path
     devices: list[Any]
     stack: contextlib.ExitStack
+    questions: dict[str, list[Question]]
 
     def begin(self) -> None:
         start, bundle = load_start(self.asked)
@@ -76,11 +81,15 @@ class _Job:
             run.write(self.folder)
 
         on_leader(describe)
-        run = read_description(self.folder)
+        stored = read_description(self.folder)  # It leaves out what holds only for this command.
+        tracking = {
+            n: x for n, x in config.flat().items() if n == "train.trackers" or n in registry.settings_of("tracker")
+        }
+        run = dataclasses.replace(stored, config=stored.config.override(tracking))
         strategy = choose_strategy(run.config, self.devices)
         steps, data = Steps.fitted(run.config, strategy), self._prepare(run, corpus, saver)
         state = fresh_state(run.config, steps, strategy, bundle.parameters if bundle else None)
-        self._loop(run, steps, strategy, data, saver, state, Record(0, list(Cursor()), 0.0, False))
+        self._loop(run, steps, strategy, data, saver, state, Record(0, [], 0.0, False))
 
     def resume(self, saved: Description) -> None:
         run = workdir.resumed(self.asked, saved, self.folder)
@@ -113,8 +122,13 @@ class _Job:
         splits, length = open_cache(to_path(tokens)), run.config.data.max_length
         self._stop = self.stack.enter_context(stop_requests())
         log_summary(splits, length)
-        rows = {name: rows_of(split, length, start_id(run.config, run.tokenizer)) for name, split in splits.items()}
-        return _Data(rows["train"], rows.get("dev"), dev_pairs)
+        start = start_id(run.config, run.tokenizer)
+        train, dev = (
+            {x: rows_of(part, length, start) for x, part in parts_of(splits, n).items()} for n in ("train", "dev")
+        )
+        mixture = Mixture(train, run.config.data.shares or [1.0])
+        mixture.log_passes(run.config)
+        return _Data(mixture, dev, dev_pairs)
 
     def _loop(
         self,
@@ -129,27 +143,25 @@ class _Job:
         config = run.config
         count, active = count_parameters(config.model), count_active_parameters(config.model)
         of_them = f", {active:,} of them active for a token" * (active < count)
-        logger.info(f"{count:,} parameters{of_them}, on {len(self.devices)} {strategy.platform} devices.")
+        logger.info(f"{count:,} parameters{of_them}, on {devices.described(self.devices)}.")
         notices.of_settings_without_effect(config, run.overrides or {})
-        validation = Validation(config, steps, strategy, run.tokenizer, data.dev, data.dev_pairs) if data.dev else None
+        if (trained := Trained(config)).masks:
+            logger.info(f"{trained.count:,} of them are trained, and the others frozen.")
+        validation = Validation(config, steps, strategy, run.tokenizer, data.dev, data.dev_pairs, self.questions)
         loop = Loop(config, self.folder, steps, strategy, data.train, validation, saver, self._stop)
         loop.run(strategy.from_global(state), record)
 
 
 @dataclasses.dataclass
 class _Data:
-    train: Rows
-    dev: Rows | None
+    train: Mixture
+    dev: dict[str, Rows]
     dev_pairs: list[tuple[str, str]]
-
-
-def _placed(array: np.ndarray, sharding: Any) -> jax.Array:
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 def fresh_state(config: Config, steps: Steps, strategy: Strategy, parameters: Parameters | None = None) -> TrainState:
     if parameters is not None:
-        parameters = jax.tree.map(_placed, parameters, strategy.shardings(state_shapes(config)).parameters)
+        parameters = spread(parameters, strategy)
     return programs(steps, strategy).begin(recipe_of(config), parameters)
 
 
@@ -157,5 +169,5 @@ def _restored_state(config: Config, strategy: Strategy, saver: Saver) -> tuple[R
     like = strategy.placed(state_shapes(config))
     record, items = saver.resume({"parameters": like.parameters, "optimizer": like.optimizer})
     numbers = np.int32(record.step), recipe_of(config)
-    step, recipe = jax.tree.map(lambda number: _placed(np.asarray(number), like.step.sharding), numbers)
+    step, recipe = spread(numbers, strategy)
     return record, TrainState(step, items["parameters"], items["optimizer"], recipe)

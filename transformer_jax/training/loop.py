@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,8 @@ import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.data.batches import Cursor, prefetch, training_batches
-from transformer_jax.data.rows import Rows
+from transformer_jax.data.batches import prefetch
+from transformer_jax.data.mixture import Mixture
 from transformer_jax.errors import Diverged, Stopped
 from transformer_jax.parallel.hosts import is_leader, on_leader
 from transformer_jax.parallel.strategies import Strategy
@@ -49,7 +49,7 @@ class _Monitor:
         self._pending: collections.deque[tuple[int, Any]] = collections.deque()
         chip = chip_of(strategy.mesh.devices.flat[0].device_kind)
         self._share_a_token = chip and flops_per_token(config) / (chip.flops * strategy.mesh.size)
-        self.log = MetricLog(folder, step) if is_leader() else None
+        self.log = MetricLog(folder, step, config) if is_leader() else None
         self.progress = ProgressReport(step, self._train.steps)
         self.stop_voted, self._history = False, History()
         self._first, self._steps, self._tokens, self._since = step + 1, 0, 0, time.perf_counter()
@@ -112,8 +112,8 @@ class Loop:
     folder: epath.Path
     steps: Steps
     strategy: Strategy
-    rows: Rows
-    validate: Validation | None
+    data: Mixture
+    validate: Validation
     saver: Saver
     stop: threading.Event
 
@@ -122,7 +122,7 @@ class Loop:
         config, strategy = self.config, self.strategy
         train_step = programs(self.steps, strategy).train
         layout = self.steps.layout[strategy.local_shards]
-        batches = training_batches(self.rows, config.train.seed, Cursor(*start.cursor), config.batch_rows, layout)
+        batches = self.data.batches(config.train.seed, start.cursor, config.batch_rows, layout)
         votes = [strategy.put(np.full((len(layout), 1, 1), vote, np.int32)) for vote in (0, 1)]
         lag = 0 if strategy.platform == "cpu" else 2  # CPU devices can deadlock when steps queue up.
         self._began = time.perf_counter() - start.seconds
@@ -147,7 +147,7 @@ class Loop:
                 if monitor.stop_voted and step < config.train.steps:
                     raise Stopped(f"Stopped at step {step}, which is saved. The same command goes on from there.")
 
-    def _after(self, step: int, state: TrainState, cursor: Cursor, monitor: _Monitor) -> None:
+    def _after(self, step: int, state: TrainState, cursor: Sequence[int], monitor: _Monitor) -> None:
         train = self.config.train
 
         def due(every: int) -> bool:
@@ -157,9 +157,9 @@ class Loop:
             return
         monitor.catch_up()
         paused, dev_loss = time.perf_counter(), None
-        if self.validate and due(train.eval_every):
-            row = {"step": step, **self.validate(state.parameters)}
-            if not math.isfinite(dev_loss := row["dev_loss"]):
+        if due(train.eval_every) and (scores := self.validate(state.parameters)):
+            row, dev_loss = {"step": step, **scores}, scores.get("dev_loss")
+            if not math.isfinite(dev_loss or 0):
                 raise diverged("the dev loss", step)
             monitor.progress.dev(row)
             if monitor.log:

@@ -1,14 +1,14 @@
-"""A run's measurements: `metrics.jsonl` and TensorBoard's events."""
+"""A run's measurements: `metrics.jsonl` and the trackers."""
 
 import contextlib
 import json
-import os
-import tempfile
 from typing import Any
 
 from etils import epath
 
+from transformer_jax.config import Config
 from transformer_jax.files import is_remote, write_whole
+from transformer_jax.training.tracking import Tracking
 
 Row = dict[str, Any]
 
@@ -28,34 +28,28 @@ def series(rows: list[Row], name: str) -> tuple[list[int], list[float]]:
 class MetricLog:
     """Goes on after `step`. Rows beyond it belong to work that was lost, and will be written again."""
 
-    def __init__(self, folder: epath.Path, step: int) -> None:
-        from tensorboardX import SummaryWriter
-
+    def __init__(self, folder: epath.Path, step: int, config: Config) -> None:
         self._folder, self._path = folder, folder / "metrics.jsonl"
         self._rows = [row for row in read_metrics(folder) if row["step"] <= step]
         self._rewrite()
-        # A bucket cannot append, so there the events are written locally and copied at each checkpoint.
-        self._staging = tempfile.TemporaryDirectory() if is_remote(folder) else None
-        events = self._staging.name if self._staging else os.fspath(folder / "tensorboard")
-        self._board = SummaryWriter(events, purge_step=step + 1, flush_secs=10)
+        self._trackers = [Tracking(name, config, folder, step) for name in config.train.tracker_names]
 
     def _rewrite(self) -> None:
         write_whole(self._path, "".join(json.dumps(row) + "\n" for row in self._rows))
 
     def write(self, row: Row) -> None:
         self._rows.append(row)
-        if not self._staging:
+        if not is_remote(self._path):  # A bucket cannot append, so there the rows wait for the next checkpoint.
             with open(self._path, "a") as file:
                 file.write(json.dumps(row) + "\n")
-        for name in row.keys() - {"step"}:
-            self._board.add_scalar(name, row[name], row["step"])
+        for tracker in self._trackers:
+            tracker.send("log", dict(row))
 
     def flush(self) -> None:
         """Called before a checkpoint, so that the log is never behind it."""
         self._rewrite()
-        self._board.flush()
-        for path in epath.Path(self._staging.name).iterdir() if self._staging else []:
-            write_whole(self._folder / "tensorboard" / path.name, path.read_bytes())
+        for tracker in self._trackers:
+            tracker.send("flush")
 
     def plot(self) -> None:
         from transformer_jax.training import curves
@@ -63,6 +57,7 @@ class MetricLog:
         curves.draw(self._rows, self._folder)
 
     def close(self) -> None:
-        self._board.close()
-        if self._staging:
-            self._staging.cleanup()
+        for tracker in self._trackers:
+            tracker.close()
+        if is_remote(self._path):
+            self._rewrite()

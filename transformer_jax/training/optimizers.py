@@ -14,6 +14,7 @@ from transformer_jax.config import Config, TrainConfig, registry
 from transformer_jax.config.fields import require
 from transformer_jax.model.parameters import Parameters, declarations, flatten, unflatten
 from transformer_jax.parallel.strategies import in_shares
+from transformer_jax.training.freezing import Trained
 
 # The traced settings of `train`, by name. The step takes them as data, so runs that differ in them share one program.
 Recipe = dict[str, Any]
@@ -66,9 +67,11 @@ def _chosen(config: Config, recipe: Recipe, declared: Parameters, **offered: Any
     return Optimizer(made.init, made.update, getattr(made, "gradient_point", lambda _, parameters: parameters))
 
 
-def _by_role(config: Config, rate: Array | float, recipe: Recipe, share: Callable[..., Any]) -> Optimizer:
+def _by_role(
+    config: Config, declared: Parameters, rate: Array | float, recipe: Recipe, share: Callable[..., Any]
+) -> Optimizer:
     """One optimizer for all parameters, or else one for those of each role, at its own rate and the same decay."""
-    train, declared = config.train, declarations(config.model)
+    train = config.train
     ratios = {"embedding": train.embedding_rate_ratio, "matrix": train.matrix_rate_ratio / config.model.width_ratio}
     ratios |= dict.fromkeys(["scale", "bias"], train.vector_rate_ratio)
     if set(ratios.values()) == {1} and config.model.width_ratio == 1:
@@ -102,16 +105,21 @@ def _by_role(config: Config, rate: Array | float, recipe: Recipe, share: Callabl
 def make_optimizer(
     config: Config, rate: Array | float, recipe: Recipe | None = None, shared_out: bool = False
 ) -> Optimizer:
-    """The optimizer at one step's rate, after clipping.
+    """The optimizer at one step's rate, after clipping, for the parameters that are not frozen.
 
     With `shared_out`, the devices of a pmap step each do a share of the work that the optimizer gives to `in_shares`.
     """
     share = in_shares if shared_out else lambda function, *stacks: function(*stacks)
-    optimizer = _by_role(config, rate, recipe or recipe_of(config), share)
+    trained = Trained(config)
+    optimizer = _by_role(config, trained.part(declarations(config.model)), rate, recipe or recipe_of(config), share)
 
     def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
         if config.train.clip_norm:
             gradients, _ = optax.clip_by_global_norm(config.train.clip_norm).update(gradients, optax.EmptyState())
-        return optimizer.update(gradients, state, parameters)
+        updates, state = optimizer.update(trained.part(gradients), state, trained.part(parameters))
+        return trained.with_zeros(updates, gradients), state
 
-    return optimizer._replace(update=update)
+    def gradient_point(state: Any, parameters: Parameters) -> Parameters:
+        return trained.put_into(parameters, optimizer.gradient_point(state, trained.part(parameters)))
+
+    return Optimizer(lambda parameters: optimizer.init(trained.part(parameters)), update, gradient_point)

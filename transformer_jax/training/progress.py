@@ -30,8 +30,10 @@ class ProgressReport:
             logger.info(f"Step {row['step']}/{self._steps}: {status}")
 
     def dev(self, row: Row) -> None:
-        bleu = f", BLEU {row['dev_bleu']:.2f} (greedy)" if "dev_bleu" in row else ""
-        logger.info(f"Step {row['step']}: dev loss {row['dev_loss']:.4f}, perplexity {row['dev_perplexity']:.2f}{bleu}")
+        told = [f"dev loss {row['dev_loss']:.4f}, perplexity {row['dev_perplexity']:.2f}"] if "dev_loss" in row else []
+        told += [f"BLEU {row['dev_bleu']:.2f} (greedy)"] if "dev_bleu" in row else []
+        told += [f"{name} {value:.4f}" for name, value in row.items() if "/" in name]
+        logger.info(f"Step {row['step']}: {', '.join(told)}")
 
     def close(self) -> None:
         if not self._bar.disable:

@@ -19,12 +19,21 @@ from transformer_jax.data.batches import row_layout
 from transformer_jax.data.rows import Batch
 from transformer_jax.errors import UserError
 from transformer_jax.model.fusing import kernel_obstacle
-from transformer_jax.model.parameters import Parameters, init_parameters, parameter_shapes, to_variables
+from transformer_jax.model.parameters import (
+    Parameters,
+    flatten,
+    init_parameters,
+    parameter_shapes,
+    to_variables,
+    unflatten,
+)
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.dropout import row_keys
 from transformer_jax.ops.losses import Output, output_logits, token_log_probabilities
+from transformer_jax.ops.products import at_precision
 from transformer_jax.parallel.strategies import Pmap, Strategy
 from transformer_jax.training import diagnostics, sown
+from transformer_jax.training.freezing import Trained
 from transformer_jax.training.optimizers import Recipe, call_chosen, learning_rate, make_optimizer, recipe_of
 
 logger = logging.getLogger(__name__)
@@ -41,7 +50,9 @@ class TrainState(NamedTuple):
 
 
 def initial_state(config: Config, recipe: Recipe, parameters: Parameters | None = None) -> TrainState:
-    parameters = parameters or init_parameters(config.model, recipe["seed"])
+    if not parameters or config.model.adapter != "none":  # A model to start from has all but the adapter.
+        fresh = init_parameters(config.model, recipe["seed"])
+        parameters = unflatten(flatten(fresh) | flatten(parameters), fresh)
     optimizer = make_optimizer(config, learning_rate(config, 1, recipe), recipe)
     return TrainState(jnp.zeros((), jnp.int32), parameters, optimizer.init(parameters), recipe)
 
@@ -70,6 +81,10 @@ def _state_shapes(program: Config) -> TrainState:
 
 def state_shapes(config: Config) -> TrainState:
     return _state_shapes(program_of(config))
+
+
+def _learnt(batch: Batch) -> Array:
+    return (batch.target.segments > 0) & (batch.labels >= 0)
 
 
 def _cpu_tokens(config: Config) -> int:
@@ -143,31 +158,39 @@ class Steps:
 
         def real(batch: Batch) -> dict[str, Array]:
             sides = {"encoder": batch.source, "decoder": batch.target}
-            return {stack: side.segments > 0 for stack, side in sides.items() if side is not None}
+            return {name: side.segments > 0 for name, side in sides.items() if side} | {"learnt": _learnt(batch)}
 
         tokens = total(jax.tree.map(jnp.sum, real(batch)))
         rngs = row_keys(seed, step, batch.rows.ravel()).reshape(*batch.rows.shape, 2)
-        variables, to_stored = jax.vjp(lambda stored: to_variables(stored, self.config.model), parameters)
+        trained, split = Trained(self.config), functools.partial(to_variables, config=self.config.model)
+        # With all trained, the layers are split once and not for each micro-batch.
+        free, to_stored = jax.vjp(trained.part if trained.masks else split, trained.part(parameters))
 
-        def loss(variables: Any, micro: Batch, rng: Array) -> tuple[Array, tuple[Results, Results]]:
+        def loss(free: Any, micro: Batch, rng: Array) -> tuple[Array, tuple[Results, Results]]:
             weights = jax.tree.map(lambda mask, count: mask / jnp.maximum(count, 1), real(micro), tokens)
+            variables = split(trained.put_into(parameters, free)) if trained.masks else free
             (hidden, output), collections = self._forward(variables, micro, rng)
             layers = diagnostics.collect(collections.pop("diagnostics", {}), weights, self.config.model)
             extras = sown.collect(collections, weights)
-            value = self._objective(hidden, output, micro.labels, weights["decoder"])
+            value = self._objective(hidden, output, jnp.maximum(micro.labels, 0), weights["learnt"])
             value += sum(extra for name, extra in extras.items() if name.startswith("losses/"))
             return value, ({"loss": value, **extras}, layers)
 
         def accumulate(sums: Any, inputs: tuple[Batch, Array]) -> tuple[Any, Any]:
-            gradients, results = jax.grad(loss, has_aux=True)(variables, *inputs)
+            gradients, results = jax.grad(loss, has_aux=True)(free, *inputs)
             return jax.tree.map(jnp.add, sums, gradients), results
 
-        gradients, (results, layers) = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, variables), (batch, rngs))
+        gradients, (results, layers) = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, free), (batch, rngs))
         results, gradients = total((jax.tree.map(jnp.sum, results), to_stored(gradients)[0]))
-        return results | diagnostics.combine(layers, total) | {"tokens": tokens["decoder"]}, gradients
+        results |= diagnostics.combine(layers, total) | {"tokens": tokens["decoder"]}
+        return results, trained.with_zeros(gradients, parameters)
 
     def train(self, state: TrainState, inputs: tuple[Batch, Array], total: Total) -> tuple[TrainState, Results]:
         """One update. Beside the batch come the hosts' votes to stop, so that all stop at the same step."""
+        with at_precision(self.config.model.precision):
+            return self._update(state, inputs, total)
+
+    def _update(self, state: TrainState, inputs: tuple[Batch, Array], total: Total) -> tuple[TrainState, Results]:
         (batch, votes), step, recipe = inputs, state.step + 1, state.recipe
         rate = learning_rate(self.config, step, recipe)
         optimizer = make_optimizer(self.config, rate, recipe, self.share_optimizer)
@@ -187,10 +210,11 @@ class Steps:
 
         def one(micro: Batch) -> Array:
             (hidden, output), _ = self._forward(variables, micro, None)
-            scores = token_log_probabilities(hidden, output, micro.labels, self.chunk_tokens)
-            return -jnp.sum(scores, where=micro.target.segments > 0)
+            scores = token_log_probabilities(hidden, output, jnp.maximum(micro.labels, 0), self.chunk_tokens)
+            return -jnp.sum(scores, where=_learnt(micro))
 
-        return None, total((jax.lax.map(one, batch).sum(), jnp.sum(batch.target.segments > 0)))
+        with at_precision("highest"):
+            return None, total((jax.lax.map(one, batch).sum(), jnp.sum(_learnt(batch))))
 
 
 class Programs(NamedTuple):

@@ -1,6 +1,6 @@
-"""Dev loss and dev BLEU, as training goes."""
+"""Dev loss, dev BLEU and tasks, as training goes."""
 
-import logging
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,49 +9,72 @@ import numpy as np
 from transformer_jax.config import Config
 from transformer_jax.data.batches import evaluation_batches
 from transformer_jax.data.rows import Rows
+from transformer_jax.data.task_files import Question, named_tasks, read_task
 from transformer_jax.data.tokenizers import Tokenizer
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.evaluation import tasks
 from transformer_jax.evaluation.likelihood import perplexity
 from transformer_jax.evaluation.reports import bleu_metric
 from transformer_jax.parallel.strategies import Strategy
 from transformer_jax.storage.description import Bundle
 from transformer_jax.training.step import Steps, programs
 
-logger = logging.getLogger(__name__)
+
+def task_questions(config: Config) -> dict[str, list[Question]]:
+    """Those of `train.tasks`, by the name that they are logged under."""
+    named = named_tasks([config.train.tasks])
+    return {name: tasks.asked(read_task(spec), config.train.task_limit) for name, spec in named.items()}
 
 
+@dataclasses.dataclass
 class Validation:
-    def __init__(
-        self,
-        config: Config,
-        steps: Steps,
-        strategy: Strategy,
-        tokenizer: Tokenizer,
-        rows: Rows,
-        pairs: list[tuple[str, str]],
-    ) -> None:
-        self._steps, self._strategy, self._tokenizer, self._rows, self._pairs = steps, strategy, tokenizer, rows, pairs
-        self._config, self._evaluate = config, programs(steps, strategy).evaluate
-        if pairs and config.parallel.group > 1:
-            logger.info("Dev BLEU is left out: decoding would put the whole model on one device.")
-            self._pairs = []
+    """`parts` are the dev sets by label, and `pairs` the sentences to translate."""
+
+    config: Config
+    steps: Steps
+    strategy: Strategy
+    tokenizer: Tokenizer
+    parts: dict[str, Rows]
+    pairs: list[tuple[str, str]]
+    questions: dict[str, list[Question]]
+
+    def __post_init__(self) -> None:
+        for questions in self.questions.values():
+            tasks.require_fit(questions, self.tokenizer, self.config)
 
     def __call__(self, parameters: Any) -> dict[str, float]:
-        steps, strategy = self._steps, self._strategy
-        nats = tokens = 0.0
-        for batch in evaluation_batches(self._rows, self._config.batch_rows, steps.layout[strategy.local_shards]):
-            _, (more_nats, more_tokens) = self._evaluate(parameters, strategy.put(batch))
-            nats, tokens = nats + float(more_nats), tokens + int(more_tokens)
-        scores = {"dev_loss": nats / tokens, "dev_perplexity": perplexity(nats / tokens), "dev_tokens": int(tokens)}
-        return scores | {"dev_bleu": self._bleu(parameters)} if self._pairs else scores
+        sums = {label: self._loss(parameters, rows) for label, rows in self.parts.items()}
+        scores = {f"dev_loss/{label}": nats / tokens for label, (nats, tokens) in sums.items() if label}
+        if sums:
+            nats, tokens = map(sum, zip(*sums.values(), strict=True))
+            scores |= {"dev_loss": nats / tokens, "dev_perplexity": perplexity(nats / tokens), "dev_tokens": tokens}
+        if not (self.pairs or self.questions) or not np.isfinite(scores.get("dev_loss", 0)):
+            return scores
+        runtime = self._runtime(parameters)
+        scores |= {name: tasks.accuracy(tasks.answer(runtime, own))["accuracy"] for name, own in self.questions.items()}
+        return scores | {"dev_bleu": self._bleu(runtime)} if self.pairs else scores
 
-    def _bleu(self, parameters: Any) -> float:
-        config = self._config.override({"decode.beam_size": 1})
-        on_host = jax.tree.map(lambda array: np.array(array.addressable_data(0)), parameters)
-        runtime = Runtime(Bundle(config, self._tokenizer, on_host))
-        sources = encode_sources(runtime, [source for source, _ in self._pairs], config.decode.prefix)
-        found = Translator(runtime, config.decode).search(sources)
-        hypotheses = [self._tokenizer.decode(best[0][0]) if best else "" for best in found]
-        references = [reference for _, reference in self._pairs]
-        return bleu_metric(config.decode.bleu_tokenizer).corpus_score(hypotheses, [references]).score
+    def _loss(self, parameters: Any, rows: Rows) -> tuple[float, int]:
+        strategy, nats, tokens = self.strategy, 0.0, 0
+        for batch in evaluation_batches(rows, self.config.batch_rows, self.steps.layout[strategy.local_shards]):
+            _, (more_nats, more_tokens) = programs(self.steps, strategy).evaluate(parameters, strategy.put(batch))
+            nats, tokens = nats + float(more_nats), tokens + int(more_tokens)
+        return nats, tokens
+
+    def _runtime(self, parameters: Any) -> Runtime:
+        config = self.config.override({"decode.beam_size": 1})
+        if config.parallel.group > 1:
+            return Runtime(Bundle(config, self.tokenizer, parameters), self.strategy)
+        return Runtime(
+            Bundle(config, self.tokenizer, jax.tree.map(lambda x: np.array(x.addressable_data(0)), parameters))
+        )
+
+    def _bleu(self, runtime: Runtime) -> float:
+        options = runtime.config.decode
+        sources = encode_sources(runtime, [source for source, _ in self.pairs], options.prefix)
+        hypotheses = [
+            self.tokenizer.decode(best[0][0]) if best else "" for best in Translator(runtime, options).search(sources)
+        ]
+        references = [reference for _, reference in self.pairs]
+        return bleu_metric(options.bleu_tokenizer).corpus_score(hypotheses, [references]).score

@@ -22,6 +22,7 @@ from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.lock import locked
 from transformer_jax.storage.provenance import changed_plugins, code_record, describe_changed, keep_plugins
+from transformer_jax.training.starting import given_tokenizer
 
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "curves.png", "tokenizer.model", "tokenizer.json", "vocab.json")
 
@@ -119,11 +120,10 @@ def _cache_folder(config: Config, folder: epath.Path) -> epath.Path:
 
 
 def begun(asked: Config, start: Start | None, bundle: Bundle | None, corpus: Corpus, folder: epath.Path) -> Description:
-    """A new run, with the tokenizer of the model that it starts from or else one of its own."""
+    """A new run, with the tokenizer that it is given or else one of its own."""
     fingerprints = corpus.fingerprints()
-    tokenizer = (
-        bundle.tokenizer if bundle else ensure_tokenizer(_cache_folder(asked, folder), asked, corpus, fingerprints)
-    )
+    tokenizer = given_tokenizer(asked, bundle)
+    tokenizer = tokenizer or ensure_tokenizer(_cache_folder(asked, folder), asked, corpus, fingerprints)
     resolved = resolve(asked, pieces=tokenizer.size, start=start)
     return with_present_code(Description("run", tokenizer=tokenizer, corpus=fingerprints, **vars(resolved)), 0, folder)
 

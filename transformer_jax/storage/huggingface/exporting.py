@@ -11,10 +11,11 @@ from transformer_jax.config import Config, DataConfig, ModelConfig
 from transformer_jax.config.fields import Affects, join_pattern, require
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import setting_named
+from transformer_jax.data.tokenizers import start_id
 from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, write_json, write_whole
 from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
-from transformer_jax.storage.description import Bundle, start_id
+from transformer_jax.storage.description import Bundle
 from transformer_jax.storage.huggingface.family import Settings
 from transformer_jax.storage.huggingface.generation_config import generation_settings, ids_of
 from transformer_jax.storage.huggingface.tokenizer_classes import cuts_like_qwen2

@@ -16,6 +16,7 @@ _THEIR_TOP_K = 50
 
 _SEARCH = {"num_beams": "beam_size", "length_penalty": "length_penalty", "early_stopping": "early_stopping"}
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p")}
+_REPEATING = {name: name for name in ("repetition_penalty", "no_repeat_ngram_size")}
 _STOPPING = {True: "on", False: "off", "never": "never"}
 _IDS = names("bos_token_id eos_token_id pad_token_id decoder_start_token_id")
 # These change how fast an output comes, or what comes with it.
@@ -83,14 +84,15 @@ def _changes_nothing(name: str, generation: Settings, config: Config, tokenizer:
 def with_decoding(config: Config, generation: Settings, tokenizer: Tokenizer, name: object) -> Config:
     """`config` with the folder's own way of decoding. A warning names each setting that is not applied."""
     translates = config.model.has_encoder
-    fields = _SEARCH if translates else _SAMPLING
+    fields = _SEARCH if translates else _SAMPLING | _REPEATING
     ours = {fields[key]: value for key, value in generation.items() if key in fields}
     if "early_stopping" in ours:
         ours["early_stopping"] = _STOPPING.get(ours["early_stopping"], ours["early_stopping"])
     if "length_penalty" in ours:
         ours["length_offset"] = 0
     if not translates and "do_sample" in generation:
-        ours = {"top_k": _THEIR_TOP_K} | ours if generation["do_sample"] else {"temperature": 0.0}
+        greedy = {key: value for key, value in ours.items() if key in _REPEATING} | {"temperature": 0.0}
+        ours = {"top_k": _THEIR_TOP_K} | ours if generation["do_sample"] else greedy
     left = [key for key in generation if key not in fields and not _changes_nothing(key, generation, config, tokenizer)]
     for field, value in ours.items():
         try:
@@ -114,6 +116,8 @@ def generation_settings(config: Config, tokenizer: Tokenizer) -> Settings:
             stopping = next(theirs for theirs, ours in _STOPPING.items() if ours == decode.early_stopping)
             return settings | {"length_penalty": decode.length_penalty, "early_stopping": stopping}
         return {key: value for key, value in settings.items() if key not in ("length_penalty", "early_stopping")}
+    own = {key: getattr(decode, key) for key in _REPEATING}
+    settings |= {key: value for key, value in own.items() if key in settings or value != getattr(DecodeConfig, key)}
     if any(getattr(decode, key) != getattr(DecodeConfig, key) for key in _SAMPLING):
         settings = {key: value for key, value in settings.items() if key not in _SAMPLING}
         settings["do_sample"] = decode.temperature > 0

@@ -12,7 +12,7 @@ from transformer_jax.storage.huggingface.tensor_files import READERS, weight_fil
 _TEXT_FILES = ["*.json", "*.model", "*.spm", "merges.txt", "*.jinja"]
 
 
-def download(name: str) -> epath.Path:
+def download(name: str, weights: bool = True) -> epath.Path:
     """The model's folder in the hub's local cache. One that is whole there costs no request."""
     import huggingface_hub
     from huggingface_hub import errors
@@ -33,9 +33,11 @@ def download(name: str) -> epath.Path:
             return folder
     try:
         folder = fetch(_TEXT_FILES)
+        if not weights:
+            return folder
         family_of(read_json(folder / "config.json"), name)  # Refuses another architecture before its weights come.
-        for weights in READERS:
-            if files := weight_files(fetch([weights]), weights):
+        for form in READERS:
+            if files := weight_files(fetch([form]), form):
                 fetch(files)
                 break
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:

@@ -1,7 +1,9 @@
 """A Hugging Face folder as a config, a tokenizer and weights."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 
 import numpy as np
 from etils import epath
@@ -102,24 +104,35 @@ def _config(fields: Settings, settings: Settings, found: Found) -> Config:
     decode = own.get("decode") or (generation_config.THEIR_SEARCH if translates else {})
     return Config.from_dict(
         {
-            "model": fields,
+            "model": fields | {"precision": "highest"},
             "data": {"vocab_size": settings["vocab_size"], "max_length": own.get("max_length", context)},
             "decode": {"start_prompts": translates or bool(found.before)} | decode,
         }
     )
 
 
-def load_pretrained(folder: epath.Path) -> Bundle:
-    settings = read_json(folder / "config.json")
-    family, generation = family_of(settings, folder), _generation(folder, settings)
+@contextlib.contextmanager
+def _reading(folder: epath.Path) -> Iterator[None]:
     try:
-        fields = family.read(settings) | {"vocab_size": settings["vocab_size"]}
-        found = read_tokenizer(folder, settings)
-        tokenizer = _with_ids(found, settings, generation, folder)
+        yield
     except KeyError as error:
         raise UserError(f"{folder / 'config.json'} lacks {error}.", "Download it again.") from None
     except (TypeError, AttributeError) as error:
         raise UserError(f"{folder} has a setting of the wrong type: {error}.", "Download it again.") from None
+
+
+def load_tokenizer(folder: epath.Path, settings: Settings) -> tuple[Tokenizer, Found]:
+    with _reading(folder):
+        found = read_tokenizer(folder, settings)
+        return _with_ids(found, settings, _generation(folder, settings), folder), found
+
+
+def load_pretrained(folder: epath.Path) -> Bundle:
+    settings = read_json(folder / "config.json")
+    family, generation = family_of(settings, folder), _generation(folder, settings)
+    with _reading(folder):
+        fields = family.read(settings) | {"vocab_size": settings["vocab_size"]}
+    tokenizer, found = load_tokenizer(folder, settings)
     if tokenizer.size > settings["vocab_size"]:
         raise UserError(
             f"The tokenizer in {folder} has {tokenizer.size} pieces, and config.json a vocab_size of "

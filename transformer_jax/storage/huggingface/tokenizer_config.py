@@ -53,6 +53,10 @@ def _named(settings: Settings) -> Settings:
     return {name: token for name, token in tokens.items() if isinstance(token, str | dict)}
 
 
+def named_tokens(settings: Settings) -> dict[str, str]:
+    return {role: _text(token) for role, token in _named(settings).items()}
+
+
 def _listed(settings: Settings) -> list[Any]:
     extra = settings.get("extra_special_tokens")
     return extra if isinstance(extra, list) else []
@@ -108,7 +112,7 @@ def _class(folder: epath.Path, model: Settings, settings: Settings, content: Set
 def _marian(folder: epath.Path, settings: Settings) -> Found:
     require_files(folder, "MarianTokenizer", Marian.file_names)
     usual = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-    named = {role: _text(token) for role, token in _named(settings).items()}
+    named = named_tokens(settings)
     require_defaults(settings | named, separate_vocabs=False, sp_model_kwargs={}, **usual)
     ids = read_json(folder / "vocab.json")
     if added := [token.content for token in _added_tokens(settings, set()) if token.content not in usual.values()]:

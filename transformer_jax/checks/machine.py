@@ -1,0 +1,163 @@
+"""What `selftest` tries on a machine. Each check raises `UserError`, or says what it found. All hosts run them alike."""
+
+import dataclasses
+import importlib.util
+import statistics
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from transformer_jax.config import Config, ModelConfig, TrainConfig
+from transformer_jax.config.fields import require
+from transformer_jax.data.mixture import Mixture
+from transformer_jax.data.rows import TextRows
+from transformer_jax.data.token_cache import Ragged
+from transformer_jax.model import Sequences, Transformer, init_parameters, to_variables
+from transformer_jax.parallel.devices import described
+from transformer_jax.parallel.hosts import gather, on_leader, to_host
+from transformer_jax.parallel.strategies import Pmap, choose_strategy
+from transformer_jax.storage.checkpoints import Record, Saver
+from transformer_jax.training import workdir
+from transformer_jax.training.costs import chip_of, flops_per_token
+from transformer_jax.training.job import fresh_state
+from transformer_jax.training.step import Steps, programs
+
+_KERNELS = {"tpu": "splash", "gpu": "cudnn"}
+_STEPS = 12
+
+
+@dataclasses.dataclass
+class Machine:
+    """`expected` is how many devices there should be, or 0 if that is not known."""
+
+    config: Config
+    devices: Sequence[Any]
+    folder: epath.Path
+    expected: int = 0
+
+    def __post_init__(self) -> None:
+        self.platform, self._all = self.devices[0].platform, Pmap(self.devices)
+
+    def _matrix(self) -> tuple[np.ndarray, jax.Array]:
+        """With a row on each device."""
+        whole = np.random.default_rng(0).normal(size=(len(self.devices), 1 << 16)).astype(np.float32)
+        return whole, jax.make_array_from_callback(whole.shape, self._all.batch_sharding, whole.__getitem__)
+
+    def check_devices(self) -> str:
+        plugins = [
+            name for name in ("libtpu", "jax_cuda12_plugin", "jax_cuda13_plugin") if importlib.util.find_spec(name)
+        ]
+        require(
+            self.platform != "cpu" or not plugins or jax.config.values["jax_platforms"] == "cpu",
+            f"{' and '.join(plugins)} is installed, but JAX found only the CPU.",
+            "Check the driver, and that no other process holds the chips. JAX_PLATFORMS=cpu tests the CPU.",
+        )
+        require(
+            self.expected in (0, len(self.devices)),
+            f"There are {described(self.devices)}, and {self.expected} were expected.",
+            "Start the command on every host, with --parallel.detect_cluster, and install the tpu or cuda extra.",
+        )
+        return f"{described(self.devices)} ({self.devices[0].device_kind})"
+
+    def check_collectives(self) -> str:
+        whole, spread = self._matrix()
+        error = max(gather(float(abs(to_host(jax.jit(lambda x: x.sum(0))(spread)) - whole.sum(0)).max())))
+        remedy = "A link or a chip is faulty. Delete the machine, and rent another."
+        require(error < 1e-3, f"A sum over all devices is wrong by {error:.2g}.", remedy)
+        return f"a sum over {len(self.devices)} devices is right on {jax.process_count()} hosts"
+
+    def check_precision(self) -> str:
+        left, right = np.random.default_rng(0).normal(size=(2, 256, 256)).astype(np.float32)
+        exact = left.astype(float) @ right
+        products = {name: jnp.matmul(left, right, precision=name) for name in ("default", "highest")}
+        errors = {name: max(gather(float(abs(x - exact).max() / abs(exact).max()))) for name, x in products.items()}
+        remedy = "Scores would not match other machines'. Unset XLA_FLAGS, and try another version of JAX."
+        require(
+            errors["highest"] < 1e-5, f"A product at the highest precision is off by {errors['highest']:.1e}.", remedy
+        )
+        return ", ".join(f"{name} is off by {error:.0e}" for name, error in errors.items())
+
+    def check_fused_attention(self, kernel: str = "") -> str:
+        if not (kernel := kernel or _KERNELS.get(self.platform, "")):
+            return "a CPU has no fused kernel"
+        plain = ModelConfig(0, 1, 256, 256, 2, vocab_size=64, dtype="bfloat16")
+        rows = Sequences.from_lists([np.arange(length) % 61 for length in (512, 301)])  # type: ignore[misc]
+        parameters = jax.jit(lambda: init_parameters(plain))()
+
+        def gradient(config: ModelConfig) -> np.ndarray:
+            def loss(parameters: Any) -> jax.Array:
+                logits = Transformer(config).apply(to_variables(parameters, config), rows)
+                return jnp.sum(jax.nn.logsumexp(logits, -1), where=rows.segments > 0)  # type: ignore[arg-type]
+
+            found = jax.jit(jax.grad(loss))(parameters)["decoder"]["layers"]["self_attention"]
+            return np.concatenate([np.ravel(found[name]["kernel"]) for name in ("query", "key", "value")])
+
+        expected, found = gradient(plain), gradient(dataclasses.replace(plain, attention_kernel=kernel))  # type: ignore[arg-type]
+        error = max(gather(float(np.linalg.norm(found - expected) / np.linalg.norm(expected))))
+        remedy = "Train with --model.attention_kernel=xla on this machine."
+        require(error < 0.05, f"The gradient of {kernel} attention differs from XLA's by {error:.1%}.", remedy)
+        return f"the gradient of {kernel} is within {error:.1%} of XLA's"
+
+    def check_checkpoint(self) -> str:
+        folder, (whole, spread) = self.folder / gather(f"selftest-{uuid.uuid4().hex[:8]}")[0], self._matrix()
+        try:
+            with workdir.claimed(folder):
+                saver, began = Saver(folder, TrainConfig()), time.perf_counter()
+                saver.save(Record(1, [], 0.0, True), {"parameters": {"matrix": spread}})
+                saver.wait()
+                like = {"matrix": jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=spread.sharding)}
+                found = to_host(saver.resume({"parameters": like})[1]["parameters"]["matrix"])
+        finally:
+            on_leader(lambda: folder.rmtree() if folder.exists() else None)
+        require(
+            np.array_equal(found, whole), f"A checkpoint in {self.folder} came back changed.", "Use another --workdir."
+        )
+        return f"written to {self.folder} and read back in {time.perf_counter() - began:.1f} s"
+
+    def check_training(self) -> str:
+        layers, width, length, rows = (2, 128, 128, 4) if self.platform == "cpu" else (8, 1024, 1024, 8)
+        sizes = {
+            "model.decoder_layers": layers,
+            "model.d_model": width,
+            "model.d_ff": 4 * width,
+            "data.max_length": length,
+        }
+        config = self.config.override(
+            sizes
+            | {
+                "model.encoder_layers": 0,
+                "model.dropout": 0.0,
+                "model.norm_placement": "pre",
+                "data.vocab_size": 2 * width,
+            }
+            | {"model.dtype": "float32" if self.platform == "cpu" else "bfloat16", "train.warmup_steps": 1}
+            | {"train.batch_tokens": length * rows * len(self.devices), "train.learning_rate": 0.1 / width}
+        ).sized()
+        strategy = choose_strategy(config, self.devices)
+        steps, text = Steps.fitted(config, strategy), TextRows(Ragged.from_lists([[*range(4, 40)] * length]), length, 2)
+        layout, state = steps.layout[strategy.local_shards], strategy.from_global(fresh_state(config, steps, strategy))
+        votes, losses, moments = strategy.put(np.zeros((len(layout), 1, 1), np.int32)), [], []
+        for _, (batch, _) in zip(
+            range(_STEPS), Mixture({"": text}, [1]).batches(0, [], config.batch_rows, layout), strict=False
+        ):
+            state, results = programs(steps, strategy).train(state, (strategy.put(batch), votes))
+            losses.append(float(results["loss"]))
+            moments.append(time.perf_counter())
+        cause = f"The loss went from {losses[0]:.3g} to {losses[-1]:.3g} on a text that only repeats."
+        require(
+            losses[-1] < losses[0], cause, "The chips compute wrongly. Try another version of JAX, or another machine."
+        )
+        seconds = statistics.median(np.diff(moments))
+        rate, chip = flops_per_token(config) * config.train.batch_tokens / seconds, chip_of(self.devices[0].device_kind)
+        share = f"{rate / chip.flops / len(self.devices):.0%} of the peak" if chip else "of a peak that is not known"
+        return f"{1000 * seconds:.0f} ms a step, {rate / 1e9:,.0f} GFLOP/s, {share}"
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        own = [name for name in vars(Machine) if name.startswith("check_")]
+        return {name.removeprefix("check_").replace("_", " "): getattr(self, name) for name in own}

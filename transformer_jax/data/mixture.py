@@ -1,0 +1,52 @@
+"""A training set as one or more corpora, each with its share of the tokens."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from transformer_jax.config import Config
+from transformer_jax.data.batches import Cursor, RowStream, laid_out, training_batches
+from transformer_jax.data.rows import Batch, Plan, Rows
+from transformer_jax.model.inputs import Sequences
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """`parts` are by label. A run's place in it is a cursor for each, and then the tokens that each has given."""
+
+    parts: dict[str, Rows]
+    shares: list[float]
+
+    def log_passes(self, config: Config) -> None:
+        samples = [(rows, rows.plan(0, 0, 0)) for rows in self.parts.values()]
+        fills = [rows.tokens_in(plans) / len(plans) for rows, plans in samples]
+        tokens = config.train.steps * config.batch_rows / sum(np.divide(self.shares, fills))
+        for (label, rows), share in zip(self.parts.items(), self.shares, strict=True):
+            passes = f"{share * tokens / len(rows.target.tokens):,.2f} passes over it"
+            logger.info(f"{label or 'The training set'} gives {share:.1%} of the tokens, in {passes}.")
+
+    def batches(
+        self, seed: int, place: Sequence[int], batch_rows: int, layout: np.ndarray
+    ) -> Iterator[tuple[Batch, Sequence[int]]]:
+        """Batches without end, each with the place after it. An empty `place` is the start."""
+        parts = list(self.parts.values())
+        if len(parts) == 1:
+            yield from training_batches(parts[0], seed, Cursor(*place), batch_rows, layout)
+        given = list(place[3 * len(parts) :]) or [0] * len(parts)
+        streams = [RowStream(rows, seed, Cursor(*place[3 * n : 3 * n + 3])) for n, rows in enumerate(parts)]
+        weighted = [number for number, share in enumerate(self.shares) if share]
+        while True:
+            chosen: list[tuple[int, Plan]] = []
+            for _ in range(batch_rows):  # Each row comes from the part that is furthest behind its share.
+                behind = min(weighted, key=lambda n: (given[n] + parts[n].length / 2) / self.shares[n])
+                chosen.append((behind, *streams[behind].take(1)))  # type: ignore[arg-type]
+                given[behind] += parts[behind].tokens_in([chosen[-1][1]])
+            own: list[tuple[int, Plan]] = [chosen[row] if row < batch_rows else (-1, []) for row in layout.flat]
+            filled = [rows.fill([plan * (part == n) for part, plan in own]) for n, rows in enumerate(parts)]
+            # Each has filled its own rows, and left zeros in the others.
+            *target, labels = np.array([[*target, labels] for _, target, labels in filled]).sum(0).astype(np.int32)
+            yield laid_out(None, Sequences(*target), labels, layout), [*(x for s in streams for x in s.cursor), *given]
