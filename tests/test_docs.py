@@ -105,5 +105,6 @@ def test_the_configuration_page_is_current():
 
 def test_the_examples_in_docstrings_hold():
     names = [module.name for module in pkgutil.walk_packages(transformer_jax.__path__, "transformer_jax.")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names if "__main__" not in name]
+    names = [name for name in names if not name.endswith((".__main__", ".harness"))]  # The second needs an extra.
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 10 and not any(result.failed for result in results)

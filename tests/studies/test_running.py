@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import transformer_jax
+from tests import helpers
 from tests.helpers import ROOT, as_flags, finish, metrics, snapshot, start, wait_until, write_lines, write_pairs
 from transformer_jax.data.demo import demo_pairs
 
@@ -155,3 +156,19 @@ print(transformer_jax.ablate(config, "study", vary={{"narrow.width": [2]}}, seed
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )
     assert done.stdout == "1\n", done.stderr
+
+
+@pytest.mark.slow
+def test_a_study_varies_a_mixtures_weights_and_a_task_is_one_of_its_metrics(tiny, tmp_path):
+    quiz = [{"query": "die", "choices": [word, "qqq"], "gold": 0} for word in ("Katze", "Hund", "Maus")]
+    texts = f"{tiny.data.train_source},{tiny.data.train_target}"
+    config = helpers.language(tiny, train__steps=4, data__train_text=texts, data__weights="1,1")
+    keys = {"vary": ["data.weights=0:1"], "seeds": 2, "jobs": 1, "primary": "quiz"}
+    for examples in (3, 2):  # Another task file scores the runs again.
+        task = helpers.write_records(tmp_path / "quiz.jsonl", quiz[:examples])
+        report = transformer_jax.ablate(config, tmp_path / "study", task=[task], **keys).report
+        counts = json.loads((tmp_path / "study/runs/baseline/seed-0/result.json").read_text())["counts"]["task/quiz"]
+        assert len(counts) == examples and report["primary"] == "task/quiz"
+    scores = report["variants"][1]["metrics"]
+    assert "p_holm" in scores["task/quiz"] and scores["bits_per_byte"]["difference"] < 0
+    assert "Accuracy on quiz" in (tmp_path / "study" / "report.md").read_text()

@@ -1,19 +1,28 @@
 """What can be shown of TPUs and GPUs without one."""
 
+import dataclasses
 import json
 
 import jax
 import numpy as np
 import pytest
 
-from tests.helpers import finish, start
-from transformer_jax.decoding import generation, pool, translation
+from tests.helpers import finish, small_model, start
+from transformer_jax.config import Config, DataConfig
+from transformer_jax.decoding import beam, generation, pool, translation
+from transformer_jax.decoding import runtime as runtimes
+from transformer_jax.decoding.gates import gates_without
 from transformer_jax.decoding.sampling import Sampling
-from transformer_jax.model import Sequences
+from transformer_jax.evaluation import likelihood
+from transformer_jax.model import Sequences, Transformer
 from transformer_jax.model.caches import empty_cache
+from transformer_jax.model.parameters import parameter_shapes
+from transformer_jax.ops import recomputing
+from transformer_jax.ops.dropout import row_keys
 from transformer_jax.parallel.strategies import choose_strategy
+from transformer_jax.training.costs import chip_of
 from transformer_jax.training.step import Steps
-from transformer_jax.training.topology import abstract_inputs
+from transformer_jax.training.topology import abstract_inputs, slice_devices
 
 MESH = {"parallel.strategy": "mesh", "parallel.fsdp": 2, "parallel.tensor": 2}
 
@@ -22,12 +31,27 @@ def lowered(function, platform, *arguments):
     return function.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
+def sharded_search(devices):
+    """Beam search, traced for weights that lie on a mesh of these devices."""
+    model = small_model(d_model=256, d_ff=256)
+    strategy = choose_strategy(Config(model, DataConfig(max_length=64)).override(MESH), devices)
+
+    def search(parameters):
+        weights = runtimes.Weights(runtimes._for_decoding(model, parameters), gates_without(model, (), ()))
+        vacant = pool.resize(model, pool.Shape(rows=2, beams=4, width=16), None, np.array([0, 0]))
+        started = vacant._replace(beams=beam.begin(np.array([5, 5], np.int32), 4, vacant.beams.visible.shape[2], 2))
+        return pool.proceed(Transformer(model), weights, started, beam.Rules(3, np.array([0]), 0.6, 1), 0).beams
+
+    return jax.jit(search).trace(strategy.placed(parameter_shapes(model)))
+
+
 @pytest.mark.parametrize(
     ("platform", "changes"),
     [
         ("tpu", {}),
         ("cuda", {}),
         ("cuda", MESH),
+        ("tpu", MESH | {"parallel.tensor": 1, "parallel.experts": 2, "model.mlp": "moe"}),
         ("tpu", MESH | {"model.attention_kernel": "splash", "model.scan_layers": True}),
     ],
 )
@@ -37,6 +61,7 @@ def test_the_train_step_lowers_and_donates_its_state(platform, changes, tiny):
     steps = Steps(config, Steps.fitted(config, strategy).layout, 4096)
     text = lowered(strategy.for_shapes(steps.train), platform, *abstract_inputs(steps, strategy))
     assert "dot_general" in text and ("jax.buffer_donor" in text or "tf.aliasing_output" in text)
+    assert ("ragged_dot" in text) == ("model.mlp" in changes)
     assert ("tpu_custom_call" in text) == ("model.attention_kernel" in changes)
 
 
@@ -55,6 +80,63 @@ def test_the_decode_steps_lower(platform, translator, language_model):
     runtime = language_model._runtime
     arguments = runtime.weights(), empty_cache(runtime.model.config, 1, 32), rows, np.zeros((1, 4), np.uint32)
     assert "dot_general" in lowered(generation._next, platform, runtime.model, Sampling(1, 5, 0.9), (0,), *arguments)
+
+
+def test_scoring_has_the_highest_precision_and_the_rest_that_of_the_setting(tiny, language_model):
+    def share_at_highest(function, *arguments):
+        with jax.default_matmul_precision(None):  # As outside the tests.
+            products = [line for line in lowered(function, "tpu", *arguments).splitlines() if "dot_general" in line]
+        return np.mean(["HIGHEST" in line for line in products])
+
+    runtime, rows = language_model._runtime, Sequences.from_lists([[4, 5]], 16)
+    assert share_at_highest(likelihood._score, runtime.model, runtime.weights(), None, rows, rows.tokens) == 1
+    for name, share in {"default": 0, "highest": 1}.items():
+        model = Transformer(dataclasses.replace(runtime.model.config, precision=name))
+        arguments = runtime.weights(), empty_cache(model.config, 1, 32), rows, np.zeros((1, 4), np.uint32)
+        assert share_at_highest(generation._next, model, Sampling(0), (0,), *arguments) == share
+        strategy = choose_strategy(config := tiny.override({"model.precision": name}).sized(), jax.devices())
+        steps = Steps.fitted(config, strategy)
+        assert share_at_highest(strategy.for_shapes(steps.train), *abstract_inputs(steps, strategy)) == share
+
+
+def test_attention_dropout_at_a_long_context_has_one_mask_on_every_platform(monkeypatch):
+    ones, rng = np.ones((2, 3, 300, 7), np.float32), row_keys(0, 1, np.arange(2))
+
+    def mask(platform):
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[platform]())
+        return recomputing.recomputed(lambda query, mask, bias, drop: drop(query), ones, ones > 0, None, 0.5, rng)
+
+    np.testing.assert_array_equal(mask("cpu"), mask("default"))
+    assert mask("cpu").mean() == pytest.approx(1, abs=0.05) and mask("cpu").min() == 0
+
+
+def test_chips_are_known_by_each_name_that_they_report():
+    names = [
+        "TPU v5e",
+        "TPU v5 lite",
+        "TPU v5p",
+        "TPU v6e",
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H100 PCIe",
+        "NVIDIA H100 NVL",
+    ]
+    assert [chip_of(name).flops / 1e12 for name in names] == [197, 197, 459, 918, 989, 756, 835]
+
+
+def test_sharded_decoding_lowers_for_a_tpu():
+    assert "stablehlo.while" in sharded_search(jax.devices()).lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.tpu_compiler
+def test_sharded_decoding_compiles_for_a_tpu_slice():
+    assert "all-reduce" in sharded_search(slice_devices("v5e:2x2")).lower().compile().as_text()
+
+
+@pytest.mark.tpu_compiler
+def test_a_mixture_of_experts_compiles_for_a_tpu_slice():
+    flags = ["--preset=shakespeare", "--model.mlp=moe", "--parallel.strategy=mesh", "--parallel.experts=2", "--json"]
+    plan = start("plan", "--topology=v5e:2x2", *flags, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
+    assert json.loads(finish(plan)[0])["fits"]
 
 
 def test_the_plan_of_gpt3_counts_its_parameters_without_allocating_them(cli):

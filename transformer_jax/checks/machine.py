@@ -1,4 +1,4 @@
-"""What `selftest` tries on a machine. Each check raises `UserError`, or says what it found. All hosts run them alike."""
+"""What `selftest` tries on a machine. A check raises `UserError`, or says what it found. All hosts run each."""
 
 import dataclasses
 import importlib.util

@@ -1,0 +1,57 @@
+"""Scores task files with GPT-2, here and with lm-evaluation-harness's Hugging Face back end, and compares each choice.
+
+python experiments/benchmarks/tasks.py [--limit=N] [--rounds=N] [FILE ...]
+
+Each is timed as a whole process. The files default to PIQA.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import numpy as np
+
+MODEL, TIE = "openai-community/gpt2", 1e-3
+PEER = f"""
+import json, sys
+from tests.peers.harness_tasks import in_harness
+from lm_eval.models.huggingface import HFLM
+found = in_harness(HFLM("{MODEL}", device="cpu", dtype="float32", batch_size=16), sys.argv[2:], int(sys.argv[1]) or None)
+print(json.dumps([example for _, scores in found for example in scores]))
+"""
+
+
+def timed(*arguments: object) -> tuple[float, str]:
+    began, root = time.perf_counter(), Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, *map(str, arguments)], cwd=root, stderr=subprocess.DEVNULL)
+    return time.perf_counter() - began, output.decode()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, default=[harness.DATA / "tasks" / "piqa.jsonl"])
+    parser.add_argument("--limit", type=int, default=0, help="Examples of each file. 0: all.")
+    parser.add_argument("--rounds", type=int, default=1)
+    options, ratios = parser.parse_args(), []
+    files = [file.resolve() for file in options.files]
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory() as scratch:
+            flags = [f"--model={MODEL}", f"--limit={options.limit}", f"--records={scratch}/records", "--json"]
+            ours, report = timed("-m", "transformer_jax", "evaluate", *flags, *(f"--task={file}" for file in files))
+            records = [json.loads(line) for line in Path(scratch, "records").read_text().splitlines()]
+        theirs, output = timed("-c", PEER, options.limit, *files)
+        ratios.append(theirs / ours)
+        print(f"transformer_jax {ours:.0f} s, the harness {theirs:.0f} s: {ratios[-1]:.2f} times as fast.")
+    pairs = list(zip([one["log_probabilities"] for one in records], json.loads(output.splitlines()[-1]), strict=True))
+    unlike = [np.ptp(b) > TIE for a, b in pairs if np.argmax(a) != np.argmax(b)]
+    print(
+        f"Median {statistics.median(ratios):.2f}. Accuracy {json.loads(report)['accuracy']:.4f} on {len(pairs):,} examples."
+    )
+    print(f"Choices differ in {sum(unlike)}, and in {len(unlike) - sum(unlike)} ties.", end=" ")
+    print(f"Log-probabilities differ by at most {max(abs(np.subtract(a, b)).max() for a, b in pairs):.1e}.")

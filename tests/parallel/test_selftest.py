@@ -1,0 +1,51 @@
+import json
+
+import jax
+import pytest
+
+from transformer_jax.checks import machine
+from transformer_jax.config import Config, UserError
+from transformer_jax.files import to_path
+from transformer_jax.ops import kernels
+from transformer_jax.parallel.devices import slurm_devices
+
+
+@pytest.mark.slow
+def test_each_failure_is_named_with_a_remedy_and_the_rest_is_still_tried(cli, tmp_path):
+    (tmp_path / "file").touch()
+    output = cli(
+        "selftest", f"--workdir={tmp_path}/file/runs", "--devices=9", "--parallel.cpu_devices=2", "--json", status=2
+    )
+    checks = {one["name"]: one for one in json.loads(output.out)["checks"]}
+    assert [name for name, one in checks.items() if not one["passed"]] == ["devices", "checkpoint"]
+    assert (
+        "9 were expected" in output.err and "Check the path" in output.err and "GFLOP/s" in checks["training"]["detail"]
+    )
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_caught(tmp_path, monkeypatch):
+    subject, right = machine.Machine(Config(), jax.devices(), to_path(tmp_path)), kernels.cudnn_attention
+    assert "within" in subject.check_fused_attention("cudnn")
+    monkeypatch.setattr(
+        kernels, "cudnn_attention", lambda query, key, value, mask: right(query, key, value, mask | True)
+    )
+    with pytest.raises(UserError, match="differs from XLA's"):
+        subject.check_fused_attention("cudnn")
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"SLURM_STEP_TASKS_PER_NODE": "1(x4)", "SLURM_GPUS_ON_NODE": "8"}, list(range(8))),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_LOCALID": "2"}, [2]),
+        (
+            {"SLURM_STEP_TASKS_PER_NODE": "1,2", "SLURM_NODEID": "1", "SLURM_GPUS_ON_NODE": "4", "SLURM_LOCALID": "1"},
+            [1, 3],
+        ),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4", "CUDA_VISIBLE_DEVICES": "3", "SLURM_LOCALID": "3"}, [0]),
+        ({"SLURM_STEP_TASKS_PER_NODE": "1"}, None),
+    ],
+)
+def test_under_slurm_the_tasks_of_a_node_share_all_its_gpus(environment, expected):
+    assert slurm_devices({"SLURM_LOCALID": "0"} | environment) == expected
