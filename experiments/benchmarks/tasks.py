@@ -22,7 +22,8 @@ PEER = f"""
 import json, sys
 from tests.peers.harness_tasks import in_harness
 from lm_eval.models.huggingface import HFLM
-found = in_harness(HFLM("{MODEL}", device="cpu", dtype="float32", batch_size=16), sys.argv[2:], int(sys.argv[1]) or None)
+model = HFLM("{MODEL}", device="cpu", dtype="float32", batch_size=16)
+found = in_harness(model, sys.argv[2:], int(sys.argv[1]) or None)
 print(json.dumps([example for _, scores in found for example in scores]))
 """
 
@@ -50,8 +51,7 @@ if __name__ == "__main__":
         print(f"transformer_jax {ours:.0f} s, the harness {theirs:.0f} s: {ratios[-1]:.2f} times as fast.")
     pairs = list(zip([one["log_probabilities"] for one in records], json.loads(output.splitlines()[-1]), strict=True))
     unlike = [np.ptp(b) > TIE for a, b in pairs if np.argmax(a) != np.argmax(b)]
-    print(
-        f"Median {statistics.median(ratios):.2f}. Accuracy {json.loads(report)['accuracy']:.4f} on {len(pairs):,} examples."
-    )
+    accuracy = json.loads(report)["accuracy"]
+    print(f"Median {statistics.median(ratios):.2f}. Accuracy {accuracy:.4f} on {len(pairs):,} examples.")
     print(f"Choices differ in {sum(unlike)}, and in {len(unlike) - sum(unlike)} ties.", end=" ")
     print(f"Log-probabilities differ by at most {max(abs(np.subtract(a, b)).max() for a, b in pairs):.1e}.")
