@@ -13,7 +13,7 @@ import pytest
 
 import transformer_jax
 from docs import generate
-from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, finish, start, write_pairs
+from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, finish, metrics, start, write_lines, write_pairs, write_records
 from transformer_jax.cli.main import define_flags
 from transformer_jax.config import preset, registry
 from transformer_jax.data.demo import demo_pairs
@@ -73,6 +73,29 @@ def test_the_commands_for_your_own_data_run(cli, tmp_path, monkeypatch):
         encoder = ["--model.encoder_layers=1"] * ("--preset=multi30k" in arguments)
         cli(name, *arguments, *(small + encoder) * (name == "train"))
     assert len((tmp_path / "test.out").read_text("utf-8").splitlines()) == 40
+
+
+@pytest.mark.peers
+def test_the_day_with_a_language_model_runs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "speeches").mkdir()
+    english, german = zip(*demo_pairs("train")[:200], strict=True)
+    texts = {"speeches/a.txt": english[:80], "speeches/b.txt": english[80:190], "speech-dev.txt": english[190:]}
+    for name, lines in (texts | {"plays.txt": german[:190], "play-dev.txt": german[190:]}).items():
+        write_lines(tmp_path / name, lines)
+    shutil.copy(LANGUAGE_MODEL / "tokenizer.model", "pieces.model")
+    write_records(tmp_path / "quiz.jsonl", [{"query": x, "choices": ["cat", "dog"], "gold": 1} for x in english[:3]])
+    turns = [{"role": "user", "content": "Who saw the dog?"}, {"role": "assistant", "content": "The cat."}]
+    write_records(tmp_path / "chats.jsonl", [{"messages": turns}])
+    small = ["--train.steps=2", "--train.batch_tokens=128", "--data.max_length=64", "--model.scan_layers"]
+    told = [
+        cli(name, *arguments, *(*small, "--parallel.cpu_devices=1") * (name in ("train", "ablate")))
+        for name, *arguments in commands(ROOT / "docs" / "language-models.md")
+    ]
+    assert "75.0% of the tokens" in told[0].err and "accuracy" in told[1].out and "quiz" in told[2].out
+    assert metrics(tmp_path / "runs/mix", "task/quiz") and metrics(tmp_path / "runs/mix", "dev_loss/play-dev")
+    assert told[4].out.strip() and "." not in told[4].out and "<|im_" not in told[4].out
+    assert "<|im_start|>" in "".join(path.read_text("utf-8") for path in tmp_path.glob("tuned/*templ*"))
 
 
 @pytest.mark.corpus

@@ -142,7 +142,7 @@ class TrainConfig(Group):
     checkpoint_every: int = setting(1500, "Steps between checkpoints. 0: only at the end.", Affects.STOPPING)
     keep_checkpoints: int = _incidental(2, "Recent checkpoints kept beside the best.", low=1)
     average_last: int = setting(
-        0, "The run stands for the mean of its last N checkpoints. 0: for the best on dev loss.", Affects.STOPPING
+        0, "Loading the run gives the mean of its last N checkpoints. 0: the best on dev loss.", Affects.STOPPING
     )
     profile_steps: int = _incidental(0, "Record a profile of this many steps, after the first three.")
 
