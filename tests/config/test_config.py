@@ -45,4 +45,5 @@ def test_files_replace_the_presets_corpus():
 def test_a_config_survives_asdict_and_overriding_by_another():
     config = preset("demo").override({"muon.decay": "independent"})
     assert Config.from_dict(dataclasses.asdict(config)) == config
-    assert resolve(Config().override(preset("demo").flat() | {"train.optimizer": "adam"})).config.train.settings == ()
+    resolved = resolve(Config().override(preset("demo").flat() | {"train.optimizer": "adam"})).config
+    assert dict(resolved.train.settings) == {"cross_entropy.z_loss": 0.0}  # Nothing of Muon's stays.

@@ -7,6 +7,7 @@ from transformer_jax.model.parameters import flatten
 from transformer_jax.training import diagnostics
 
 
+@pytest.mark.slow
 def test_what_is_logged_is_the_same_on_two_devices_and_under_a_scan_and_changes_no_gradient():
     model = {"model.encoder_layers": 1, "model.decoder_layers": 3, "model.window": "4/0", "parallel.cpu_devices": 1}
     plain, watched = loss_and_gradients(**model), loss_and_gradients(**model, train__log_layers=True)

@@ -132,7 +132,7 @@ def settings_of(*kinds: str) -> dict[str, Setting]:
     return {flag: one for component in every(*kinds) for flag, one in component.settings.items()}
 
 
-def add(new: Component) -> None:
+def add(new: Component, code: Any) -> None:
     assert new.plugin
     if old := lookup(new.kind, new.name):
         # Running a notebook's cell again, or reloading a module, redefines a component. So may an equal copy.
@@ -145,7 +145,7 @@ def add(new: Component) -> None:
     for other in every():
         if other is not old and (both := other.settings.keys() & new.settings.keys()):
             raise UserError(f"The {new} and the {other} both have the flag --{min(both)}.", "Give one another name.")
-    _PLUGGED[new.kind, new.name] = new
+    _PLUGGED[new.kind, new.name], _CODE[new.kind, new.name, True] = new, code
 
 
 def register(kind: str, name: str) -> Callable[[Code], Code]:
@@ -171,8 +171,9 @@ def register(kind: str, name: str) -> Callable[[Code], Code]:
         if plugin:
             doc = inspect.cleandoc(code.__doc__ or "")
             doc = "" if doc.startswith(f"{getattr(code, '__name__', '')}(") else doc  # What a dataclass makes up.
-            add(_described(kind, name, place, doc, arguments_of(code), plugin))
-        _CODE[kind, name, bool(plugin)] = code
+            add(_described(kind, name, place, doc, arguments_of(code), plugin), code)
+        else:
+            _CODE[kind, name, False] = code
         return code
 
     return decorate

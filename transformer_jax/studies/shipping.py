@@ -42,10 +42,9 @@ def unpack(shipment: Shipment) -> None:
     sys.path += [folder for folder in shipment.search_path if folder not in sys.path]
     load_plugins(dict.fromkeys(one.plugin.spec for one, _, imports in shipment.components if imports and one.plugin))
     for one, code, _ in shipment.components:
-        if code and not registry.lookup(one.kind, one.name):
+        if code and not getattr(registry.lookup(one.kind, one.name), "plugin", None):
             with contextlib.suppress(ImportError, AttributeError):
-                registry.register(one.kind, one.name)(cloudpickle.loads(code))
-                registry.add(one)
+                registry.add(one, cloudpickle.loads(code))
         here = registry.lookup(one.kind, one.name)
         if not (here and here.plugin and one.plugin):
             raise UserError(f"The {one} did not reach the study's workers.", _REMEDY)
