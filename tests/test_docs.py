@@ -13,7 +13,17 @@ import pytest
 
 import transformer_jax
 from docs import generate
-from tests.helpers import LANGUAGE_MODEL, ROOT, TRANSLATOR, finish, metrics, start, write_lines, write_pairs, write_records
+from tests.helpers import (
+    LANGUAGE_MODEL,
+    ROOT,
+    TRANSLATOR,
+    finish,
+    metrics,
+    start,
+    write_lines,
+    write_pairs,
+    write_records,
+)
 from transformer_jax.cli.main import define_flags
 from transformer_jax.config import preset, registry
 from transformer_jax.data.demo import demo_pairs

@@ -69,8 +69,11 @@ def test_the_harnesss_command_runs_a_task_without_pytorch(tmp_path):
         "doc_to_text: q\ndoc_to_target: gold\ndoc_to_choice: choices\nmetric_list: [{metric: acc}]\n"
     )
     flags = ["--model=transformer_jax", f"--model_args=model={LANGUAGE_MODEL}", f"--tasks={tmp_path}/quiz.yaml"]
-    hide = "import runpy, sys; sys.modules['torch'] = None\n"
-    hide += "runpy.run_module('transformer_jax.harness', run_name='__main__')"
+    hide = (
+        "import runpy; from importlib.machinery import PathFinder; find = PathFinder.find_spec\n"
+        "PathFinder.find_spec = lambda name, *rest: None if name == 'torch' else find(name, *rest)\n"
+        "runpy.run_module('transformer_jax.harness', run_name='__main__')"
+    )
     finish(
         start(*flags, f"--output_path={tmp_path}/out", python=["-c", hide], cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     )

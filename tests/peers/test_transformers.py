@@ -48,13 +48,13 @@ def picked(logits, labels):
     return logits[0].log_softmax(-1)[range(len(labels)), labels].numpy()
 
 
-def assert_same_language_model(ours, name, texts):
+def assert_same_language_model(ours, name, texts, atol=1e-3):
     import torch
 
     theirs, tokenizer = peer(name, translates=False)
     for text, scores in zip(texts, ours.score(texts, per_token=True), strict=True):
         ids = [theirs.config.bos_token_id, *tokenizer(text, add_special_tokens=False).input_ids]
-        np.testing.assert_allclose(scores, picked(theirs(torch.tensor([ids])).logits, ids[1:]), atol=1e-3)
+        np.testing.assert_allclose(scores, picked(theirs(torch.tensor([ids])).logits, ids[1:]), atol=atol)
     for text, continuation in zip(texts, ours.generate(texts, max_new_tokens=16, temperature=0), strict=True):
         output = theirs.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=16, do_sample=False)
         # Random weights emit stray bytes, which the two tokenizers replace differently, so ours reads both outputs.
@@ -91,7 +91,8 @@ def assert_same_trace(trace, output, attentions):
 )
 def test_a_real_language_model_scores_generates_and_traces_alike(name):
     ours = transformer_jax.load(name)
-    theirs, tokenizer = assert_same_language_model(ours, name, TEXTS)
+    # Pythia's logits exceed 1,024, where float32 has steps of 1e-4.
+    theirs, tokenizer = assert_same_language_model(ours, name, TEXTS, 3e-3 if "pythia" in name else 1e-3)
     if "gpt2" in name:
         output = theirs(**tokenizer(TEXTS[0], return_tensors="pt"), output_attentions=True)
         assert_same_trace(ours.trace(TEXTS[0]), output, {"decoder.self_attention": output.attentions})
