@@ -35,7 +35,7 @@ def test_each_kind_has_the_score_that_its_definition_gives(language_model, cli, 
     score = language_model.score
     greedy = "the cat" + language_model.generate("the cat", temperature=0, max_new_tokens=12)
     greedy = " ".join(greedy.split(" ")[:3]).split("\n")[0]
-    write_records(tmp_path / "choice.jsonl", [CHOICE, CHOICE | {"query": "the cat\n", "gold": 2}])
+    write_records(tmp_path / "choice.jsonl", [CHOICE, CHOICE | {"query": "the cat\n", "gold": 2.0}])
     write_records(
         tmp_path / "pair.jsonl", [{"sentence_good": "the cat sat", "sentence_bad": "tca eth sat", "UID": "x"}]
     )
@@ -77,6 +77,7 @@ def test_shots_are_solved_examples_and_never_the_question_itself(tmp_path):
     ("second", "message"),
     [
         (json.dumps(CHOICE | {"gold": 3}), "has the gold 3"),
+        (json.dumps(CHOICE | {"gold": 0.5}), "has the gold 0.5"),
         (json.dumps(CHOICE | {"gold": True}), "has the gold True"),
         (json.dumps({"query": "a", "gold": 0}), "has no choices"),
         (json.dumps(CHOICE | {"choices": ["a", ""]}), "does not have two or more choices"),

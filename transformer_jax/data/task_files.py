@@ -48,9 +48,10 @@ def _question(file: str, line: int, kind: str, record: Mapping[str, Any]) -> Que
         "Give a list of texts, none of them empty.",
     )
     cause = f"{place} has the gold {gold!r}, and {len(choices)} choices."
-    require(type(gold) is int and 0 <= gold < len(choices), cause, f"Give a whole number from 0 to {len(choices) - 1}.")
+    is_index = not isinstance(gold, bool) and gold in range(len(choices))  # As 1.0 is, which pandas may write.
+    require(is_index, cause, f"Give a whole number from 0 to {len(choices) - 1}, without quotes.")
     endings = [" " * (not query[-1:].isspace()) + choice for choice in choices]
-    return Question(file, line, kind, query, endings, gold, tuple(map(len, choices)) if kind == "choice" else ())
+    return Question(file, line, kind, query, endings, int(gold), tuple(map(len, choices)) if kind == "choice" else ())
 
 
 def read_task_file(name: str, options: DataConfig | None = None) -> list[Question]:
