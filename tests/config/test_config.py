@@ -1,15 +1,28 @@
 import dataclasses
+import json
 
 import pytest
 
+from tests.helpers import ROOT
 from transformer_jax.config import Config, ModelConfig, UserError, preset
 from transformer_jax.config.presets import PRESETS
 from transformer_jax.config.resolving import resolve
+from transformer_jax.config.tree import differences
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_survives_being_saved(name):
     assert Config.from_dict(preset(name).to_dict()) == preset(name)
+
+
+def test_modern_is_the_recipe_that_the_ladder_measured_and_tuned():
+    report = json.loads((ROOT / "experiments/atlas_ladder/report.json").read_text("utf-8"))
+    (size,) = (one for one in report["sizes"] if one["size"] == 1)
+    (row,) = (row for row in size["variants"] if row["name"] == "modern")
+    tuned = {field: found["chosen"] for field, found in row["tuned"].items()}
+    measured = Config.from_dict(report["baseline"]).override(row["changes"] | tuned)
+    spans = {"train.steps", "train.warmup_steps", "train.eval_every", "train.checkpoint_every"}
+    assert differences(measured.sized(), preset("modern").sized()).keys() == spans
 
 
 @pytest.mark.parametrize(

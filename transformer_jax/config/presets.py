@@ -96,6 +96,25 @@ def _gpt3(layers: int, d_model: int, heads: int, batch_rows: int, rate: float) -
     )
 
 
+def _modern(layers: int) -> Preset:
+    """The recipe that won in experiments/atlas, where it had 3 layers. All sizes follow from the depth.
+
+    It trains on about 20 tokens for each parameter of its layers (Hoffmann et al. 2022), and μP keeps the rate.
+    """
+    scale = layers - 2
+    context, steps = 64 << min(scale.bit_length() - 1, 5), 1000 * layers
+    model: dict[str, Any] = {"encoder_layers": 0, "decoder_layers": layers, "d_model": 64 * scale, "d_ff": 168 * scale}
+    model |= {"num_heads": max(4, scale), "mup_width": 64, "dropout": 0.0}
+    train = {"steps": steps, "warmup_steps": steps // 10, "eval_every": steps // 10, "checkpoint_every": steps // 10}
+    train |= {"batch_tokens": 1024 * scale**2}
+    return {
+        "model": model | {"norm_placement": "pre", "positions": "rotary", "activation": "swiglu"},
+        "components": {"dot_product.gate": "head", "dot_product.value_residual": True},
+        "data": {"corpus": "sotu", "vocab_size": 16 * context, "max_length": context},
+        "train": train | {"optimizer": "muon", "schedule": "wsd", "learning_rate": 0.008, "label_smoothing": 0.0},
+    }
+
+
 PRESETS: dict[str, Preset] = {
     "demo": _DEMO,
     "multi30k": _MULTI30K,
@@ -103,6 +122,8 @@ PRESETS: dict[str, Preset] = {
     "base": _BASE,
     "big": _BIG,
     "shakespeare": _SHAKESPEARE,
+    "modern": _modern(3),
+    **{f"modern-{layers}": _modern(layers) for layers in (4, 6, 10, 18, 34)},
     "gpt2": _GPT2,
     "gpt3-125m": _gpt3(12, 768, 12, 256, 6e-4),
     "gpt3-350m": _gpt3(24, 1024, 16, 256, 3e-4),

@@ -51,7 +51,8 @@ def _why_undecided(report: Report, row: Row, entry: dict[str, float]) -> str:
     if row["seeds_needed"]:
         return f"About {row['seeds_needed']} seeds would decide it, if that difference is the true one."
     limits = f"the {report['split']} set{' and the tuning' * bool(report['tune'])}"
-    return f"Even {MOST_SEEDS:,} seeds would not decide a difference so small, given {limits}."
+    remedy = f"A larger set{' or a finer grid' * bool(report['tune'])} might."
+    return f"Even {MOST_SEEDS:,} seeds would not decide it, given the uncertainty of {limits}. {remedy}"
 
 
 def verdict(report: Report, row: Row) -> str:
