@@ -4,7 +4,9 @@ import pytest
 from scipy import stats
 
 from tests import reference
+from tests.helpers import FAMILIES, random_bundle
 from transformer_jax.decoding.generation import encode_prompt, window_start
+from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.sampling import Sampling, sample
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])
@@ -68,3 +70,11 @@ def test_generation_ends_before_a_stop_and_never_streams_a_part_of_it(language_m
 def test_no_run_of_tokens_repeats_on_request(language_model):
     text = language_model.generate("the cat", temperature=0, max_new_tokens=30, no_repeat_ngram_size=1)
     assert text != language_model.generate("the cat", temperature=0, max_new_tokens=30)
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(0, ["1 of 3 batches are done."]), (3600, [])])
+def test_only_a_long_job_says_how_far_it_is(monkeypatch, caplog, seconds, lines):
+    monkeypatch.setattr("transformer_jax.decoding.runtime._SILENT_SECONDS", seconds)
+    with caplog.at_level("INFO", "transformer_jax"):
+        found = Runtime(random_bundle(**FAMILIES["gpt2"])).map(lambda _, batch: batch, "abc", [[2], [0], [1]])
+    assert (found, caplog.messages) == (["a", "b", "c"], lines)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import queue
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +33,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_BATCH_SIZE = 4096
+_SILENT_SECONDS = 60
 
 
 def _transpose_kernels(variables: Any) -> Any:
@@ -88,6 +90,17 @@ def by_length(lengths: Sequence[int], rows_for: Callable[[int], int]) -> list[li
         batches.append(order[start : start + rows_for(lengths[order[start]])])
         start += len(batches[-1])
     return batches
+
+
+def _with_progress(results: Iterable[R], count: int) -> list[R]:
+    """The results of all batches, with a log line each minute."""
+    done, told = list[R](), time.monotonic()
+    for result in results:
+        done.append(result)
+        if time.monotonic() - told >= _SILENT_SECONDS and len(done) < count - 1:
+            logger.info(f"{len(done):,} of {count:,} batches are done.")
+            told = time.monotonic()
+    return done
 
 
 class Runtime:
@@ -157,7 +170,7 @@ class Runtime:
             devices = jax.local_devices()[: max(1, len(mine) // a_device)]
             if len(devices) == 1 or self.mesh:  # On the calling thread, where Ctrl-C reaches it.
                 weights = self.weights(devices[0])
-                return [work(weights, [items[index] for index in batch]) for batch in mine]
+                return _with_progress((work(weights, [items[index] for index in batch]) for batch in mine), len(mine))
             idle: queue.SimpleQueue[Weights] = queue.SimpleQueue()
             for device in devices:
                 idle.put(self.weights(device))
@@ -171,7 +184,7 @@ class Runtime:
 
             pool = concurrent.futures.ThreadPoolExecutor(len(devices))
             try:
-                return list(pool.map(one, mine))
+                return _with_progress(pool.map(one, mine), len(mine))
             finally:
                 pool.shutdown(wait=False)  # An interrupted caller does not wait for the batches that have begun.
 
