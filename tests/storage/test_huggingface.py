@@ -5,6 +5,7 @@ import pickle
 
 import flax.serialization
 import flax.traverse_util
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,6 +16,7 @@ from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.storage.huggingface.exporting import export_huggingface
+from transformer_jax.storage.loading import load_bundle
 
 TEXTS = ["die Katze saß auf  der Matte", "ein Hund, weil"]
 
@@ -69,6 +71,13 @@ def test_an_output_matrix_that_differs_is_imported_untied_whatever_the_config_sa
             tensors | {"lm_head.weight": factor * tensors["transformer.wte.weight"]}, gpt2 / "model.safetensors"
         )
         assert transformer_jax.load(gpt2).config.model.tie_embeddings is tied
+
+
+def test_a_cpu_decodes_with_the_imported_weights_where_they_lie(gpt2):
+    runtime = Runtime(load_bundle(gpt2))
+    stored, placed = jax.tree.leaves(runtime.bundle.parameters), runtime.weights(jax.devices("cpu")[-1]).transposed
+    matrices = [np.asarray(leaf) for leaf in jax.tree.leaves(placed) if leaf.ndim == 2]
+    assert matrices and all(any(np.shares_memory(matrix, leaf) for leaf in stored) for matrix in matrices)
 
 
 def test_flax_weights_load_like_safetensors(gpt2):

@@ -7,6 +7,7 @@ import pathlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -56,10 +57,12 @@ def write_tensors(path: epath.Path, tensors: dict[str, np.ndarray], metadata: di
     write_whole(path, safetensors.numpy.save({n: np.ascontiguousarray(x) for n, x in tensors.items()}, metadata))
 
 
-def read_tensors(path: epath.Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+@contextlib.contextmanager
+def open_tensors(path: epath.Path, local: str | None = None) -> Iterator[Any]:
+    """A safetensors file, or the `local` copy that has been made of it."""
     try:
-        with safetensors.safe_open(local_copy(path), "np") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        with safetensors.safe_open(local or local_copy(path), "np") as file:
+            yield file
     except (safetensors.SafetensorError, FileNotFoundError) as error:
         raise UserError(f"{path} is missing, cut off or damaged: {error}", "Download or copy it again.") from None
 
@@ -88,7 +91,8 @@ def export_native(bundle: Bundle, path: PathLike) -> None:
 def load_native(folder: epath.Path) -> Bundle:
     description, path = read_description(folder), folder / "model.safetensors"
     warn_of_changed_plugins(description.plugins, folder)
-    tensors, metadata = read_tensors(path)
+    with open_tensors(path) as file:
+        tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     like = parameter_shapes(description.config.model)
     shapes = {name: leaf.shape for name, leaf in flatten(like).items()}
     if unlike := set(shapes.items()) ^ {(name, tensor.shape) for name, tensor in tensors.items()}:

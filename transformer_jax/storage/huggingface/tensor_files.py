@@ -1,26 +1,48 @@
 """The tensors of a Hugging Face folder: those of its one weights file, or else of the shards that its index lists."""
 
+import dataclasses
+import string
 from collections.abc import Callable
+from typing import Any
 
 import flax.serialization
-import safetensors
+import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.errors import UserError
 from transformer_jax.files import local_copy, read_json
 from transformer_jax.storage.huggingface.weights import Tensors, quantised
-from transformer_jax.storage.native import read_tensors
+from transformer_jax.storage.native import open_tensors
+
+_TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    """A tensor that stays in its file until NumPy asks for it, so that the model is never in memory twice."""
+
+    path: epath.Path
+    local: str
+    name: str
+    dtype: np.dtype[Any]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        with open_tensors(self.path, self.local) as file:
+            return file.get_tensor(self.name)
 
 
 def _safetensors(path: epath.Path) -> Tensors:
-    try:
-        return read_tensors(path)[0]
-    except (TypeError, AttributeError):  # NumPy has no floats of under 16 bits.
-        with safetensors.safe_open(local_copy(path), "np") as file:
-            kinds = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-        name = max(kinds, key=lambda name: kinds[name].startswith(("F8", "F4", "F6_")))
-        raise quantised(f"the tensor {name} is {kinds[name]}") from None
+    with open_tensors(path) as file:
+        kinds = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    tensors, local = Tensors(), str(local_copy(path))
+    for name, kind in kinds.items():
+        letters = kind.rstrip(string.digits)
+        if letters not in _TYPES or kind == "F4":  # NumPy has no floats of under 16 bits.
+            raise quantised(f"the tensor {name} is {kind}")
+        tensors[name] = _Unread(path, local, name, jnp.dtype(kind.replace(letters, _TYPES[letters])))
+    return tensors
 
 
 def _flax(path: epath.Path) -> Tensors:
@@ -29,7 +51,7 @@ def _flax(path: epath.Path) -> Tensors:
         leaves = flatten_dict(flax.serialization.msgpack_restore(path.read_bytes()), sep=".")
     except (ValueError, TypeError, AssertionError, FileNotFoundError) as error:
         raise UserError(f"{path} is missing, cut off or damaged: {error}", "Download or copy it again.") from None
-    tensors = {}
+    tensors = Tensors()
     for name, leaf in leaves.items():
         module, _, kind = name.rpartition(".")
         renamed = f"{module}.weight" if kind in ("kernel", "embedding", "scale") else name

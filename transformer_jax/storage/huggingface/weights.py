@@ -1,7 +1,9 @@
 """Their tensors to our stored layout and back, by a family's links."""
 
+import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,7 @@ from transformer_jax.storage.huggingface.llama import LLAMA
 from transformer_jax.storage.huggingface.marian import MARIAN
 from transformer_jax.storage.huggingface.t5 import T5
 
-Tensors = dict[str, np.ndarray]
+Tensors = dict[str, Any]  # Arrays, or what has a dtype and `np.asarray` reads.
 
 # An export takes the first that expresses its model.
 FAMILIES = {
@@ -61,20 +63,20 @@ def _aliases(family: Family, name: str) -> list[str]:
     return [alias for x in (name, *tied) for alias in (x, x.removeprefix(family.base))]
 
 
-def find(tensors: Tensors, family: Family, name: str) -> np.ndarray:
+def find(tensors: Tensors, family: Family, name: str) -> Any:
     for candidate in _aliases(family, name) + [family.output] * (name == family.links[0].theirs):
         if candidate in tensors:
             return tensors[candidate]
     raise UserError(f"The weights lack the tensor {name}.", "Download the model again, with its own config.json.")
 
 
-def _is_our_sinusoids(name: str, tensor: np.ndarray, config: ModelConfig) -> bool:
+def _is_our_sinusoids(name: str, stored: Any, config: ModelConfig) -> bool:
     """Marian's files may hold its table of positions, rounded to 16 bits at worst, and then Transformers reads it."""
     if not name.endswith("coder.embed_positions.weight") or config.positions != "sinusoidal":
         return False
     rates = config.position_base ** (-np.arange(0, config.d_model, 2) / config.d_model)
     angles = np.arange(config.max_positions)[:, None] * rates
-    table = np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+    table, tensor = np.concatenate([np.sin(angles), np.cos(angles)], axis=1), np.asarray(stored)
     return tensor.shape == table.shape and np.allclose(tensor.astype(np.float32), table, rtol=0, atol=2**-8)
 
 
@@ -88,7 +90,7 @@ def _require_all_used(tensors: Tensors, family: Family, config: ModelConfig) -> 
     for name, tensor in sorted(tensors.items()):
         if re.fullmatch(family.buffers, name) or _is_our_sinusoids(name, tensor, config):
             continue
-        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.itemsize < 2:
+        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
             raise quantised(f"the tensor {name} is {tensor.dtype}")
         if name not in wanted:
             raise UserError(
@@ -99,17 +101,21 @@ def _require_all_used(tensors: Tensors, family: Family, config: ModelConfig) -> 
             raise UserError(f"The tensors {name} and {wanted[name]} differ, and are one here.", "Use another model.")
 
 
+def _empty(shape: tuple[int, ...], is_kernel: bool) -> np.ndarray:
+    """An array that a CPU device decodes with where it lies: aligned to 64 bytes, and a kernel as [out in]."""
+    room = np.empty(math.prod(shape) + 16, np.float32)
+    flat = room[-room.ctypes.data % 64 // 4 :][: math.prod(shape)]
+    return flat.reshape(*shape[:-2], shape[-1], shape[-2]).mT if is_kernel else flat.reshape(shape)
+
+
 def from_tensors(tensors: Tensors, family: Family, config: ModelConfig) -> Parameters:
     _require_all_used(tensors, family, config)
     like = parameter_shapes(config)
     shapes, leaves = flatten(like), {}
     for link, names in _names(family, config):
-        leaf = np.empty(shapes[link.ours].shape, np.float32)
-        if link.transposed:  # It keeps their order in memory, which is quick to copy and is what decoding wants.
-            leaf = leaf.reshape(leaf.mT.shape).mT
-        leaves[link.ours] = leaf
+        leaf = leaves[link.ours] = _empty(shapes[link.ours].shape, link.ours.endswith("/kernel"))
         for name, place in names.items():
-            tensor, layer = find(tensors, family, name), leaf[place]
+            tensor, layer = np.asarray(find(tensors, family, name)), leaf[place]
             tensor = tensor.T if link.transposed else tensor.ravel() if layer.ndim == 1 else tensor
             if link.third is not None:
                 thirds = np.array_split(_by_head(tensor, link, config), 3, axis=-1)
