@@ -111,7 +111,7 @@ def _modern(layers: int) -> Preset:
         "model": model | {"norm_placement": "pre", "positions": "rotary", "activation": "swiglu"},
         "components": {"dot_product.gate": "head", "dot_product.value_residual": True},
         "data": {"corpus": "sotu", "vocab_size": 16 * context, "max_length": context},
-        "train": train | {"optimizer": "muon", "schedule": "wsd", "learning_rate": 0.008, "label_smoothing": 0.0},
+        "train": train | {"optimizer": "muon", "schedule": "wsd", "learning_rate": 0.004, "label_smoothing": 0.0},
     }
 
 
