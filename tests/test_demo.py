@@ -11,7 +11,7 @@ from transformer_jax.data.demo import SHOWCASE
 pytestmark = pytest.mark.corpus
 
 
-@pytest.mark.parametrize("positions", ["sinusoidal", "none"])
+@pytest.mark.parametrize("positions", ["sinusoidal", pytest.param("none", marks=pytest.mark.slow)])
 def test_the_demo_learns_its_grammar_and_without_positions_cannot_tell_who_sat_on_whom(positions, tmp_path):
     env = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "JAX_NUM_CPU_DEVICES": "1"}
     output, _ = finish(

@@ -101,7 +101,7 @@ def test_a_real_language_model_scores_generates_and_traces_alike(name):
         assert len(longest.tokens) == 64 and len(longest.page().encode()) < 10_000_000
 
 
-@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize("name", ["google-t5/t5-small", pytest.param("google/flan-t5-small", marks=pytest.mark.slow)])
 def test_a_real_t5_scores_translates_and_traces_alike(name):
     ours = transformer_jax.load(name)
     theirs, tokenizer = assert_same_translator(ours, name, [(source.strip(), target) for source, target in PAIRS])
@@ -125,7 +125,7 @@ def test_t5_keeps_every_sentence_of_a_line_as_beam_search_in_transformers_does()
 
 
 @pytest.mark.parametrize(
-    ("early_stopping", "length_penalty"), [(True, 1.0), (False, 1.0), (False, 2.0), ("never", 1.0)]
+    ("early_stopping", "length_penalty"), [(False, 2.0), *(pytest.param(stopping, 1.0, marks=pytest.mark.slow) for stopping in (True, False, "never"))]
 )
 def test_beam_search_follows_the_generation_config(early_stopping, length_penalty, tmp_path):
     """With many end tokens, so that hypotheses of every length finish."""

@@ -84,7 +84,6 @@ def test_a_lease_refuses_a_second_holder_but_not_the_heir_of_a_dead_one(tmp_path
     assert not (tmp_path / ".lease").exists() and threading.active_count() <= threads
 
 
-@pytest.mark.slow
 def test_a_format_2_run_with_a_plugin_and_a_pattern_gives_the_same_output_and_resumes(tmp_path):
     stored = FIXTURES.with_name("format_2")
     expected, run = (
