@@ -20,6 +20,7 @@ def log_probabilities(runtime):
     return lambda *sides: np.asarray(forward(*(Sequences.from_lists([ids], 64) for ids in sides)))[: len(sides[0])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("attention", "reads_again"), [("linear/dot_product", False), ("averaging", True)])
 def test_beam_search_scores_each_hypothesis_as_the_full_pass_does(attention, reads_again):
     runtime = Runtime(random_bundle(attention=attention))

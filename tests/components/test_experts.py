@@ -46,7 +46,8 @@ def test_only_the_chosen_experts_are_computed_and_counted(cli):
     assert compiled_flops(16) < 1.5 * compiled_flops(2)
 
 
-@pytest.mark.parametrize("other", ["fsdp", pytest.param("tensor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["fsdp", "tensor"])
 def test_an_expert_axis_changes_neither_loss_nor_load_nor_gradient(other):
     model = {"model.mlp": "moe", "moe.count": 4, "model.activation": "swiglu"}
     expected = loss_and_gradients(**model, parallel__cpu_devices=1)

@@ -60,6 +60,7 @@ def unplugged(monkeypatch):
         monkeypatch.setattr(registry, name, kept)
 
 
+@pytest.mark.slow
 def test_a_stock_optimizer_descends_and_what_is_sown_is_logged(trained):
     run = trained[0] / "run"
     assert metrics(run)[-1][1] < metrics(run)[0][1] - 0.3

@@ -21,6 +21,7 @@ def study(rng, effect, seed_share):
     return compare(system(effect), system(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed_share", [0.05, 0.5, 0.95])
 def test_over_a_thousand_studies_false_claims_are_rare_and_a_large_effect_is_found(seed_share):
     rng = np.random.default_rng(0)

@@ -48,6 +48,7 @@ def test_scanning_and_rematerialising_change_neither_values_nor_gradients_nor_dr
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), plain, other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", ["dropout", "attention_dropout", "activation_dropout"])
 def test_each_dropout_acts_only_in_training_and_differs_between_rows(rate):
     config = small_model(**{"dropout": 0.0, rate: 0.5})
@@ -105,6 +106,7 @@ def test_the_compiled_gradient_at_a_long_context_has_no_room_for_even_one_attent
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * config.num_heads * 4096**2
 
 
+@pytest.mark.slow
 def test_attention_in_blocks_has_the_values_and_gradients_of_attention_at_once(monkeypatch):
     config = small_model(decoder_layers=1, encoder_layers=1, positions="relative")
     target, source = (Sequences.from_lists(np.random.default_rng(n).integers(9, size=(2, n))) for n in (200, 130))

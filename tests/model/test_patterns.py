@@ -71,7 +71,8 @@ def test_a_pattern_leaves_the_layout_and_the_initial_weights_of_other_layers_alo
     assert parameter_shapes(small_model(window="4/0")) == parameter_shapes(small_model())
 
 
-@pytest.mark.parametrize("window", [0, pytest.param("2/0", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [0, "2/0"])
 def test_what_early_layers_hand_on_reaches_late_ones_under_a_scan_too(window):
     changes = {"block": "skips", "window": window, "settings": {"dot_product.value_residual": True}}
 

@@ -64,11 +64,13 @@ def test_when_one_host_is_killed_the_other_exits_within_a_minute(tiny, tmp_path,
     assert leader.returncode not in (0, 75)
 
 
+@pytest.mark.slow
 def test_a_workdir_that_the_hosts_do_not_share_is_refused(tiny, tmp_path, two_hosts):
     for host in two_hosts("train", *as_flags(tiny), own=[[f"--workdir={tmp_path / name}"] for name in "ab"]):
         assert "Process 1 does not see" in finish(host, 2)[1]
 
 
+@pytest.mark.slow
 def test_thirteen_sentences_in_batches_of_eight_on_two_hosts_are_each_scored_once(tmp_path, two_hosts, cli):
     source, reference = write_pairs(tmp_path, "test", demo_pairs("test")[:13])
     command = [

@@ -125,7 +125,8 @@ def test_t5_keeps_every_sentence_of_a_line_as_beam_search_in_transformers_does()
 
 
 @pytest.mark.parametrize(
-    ("early_stopping", "length_penalty"), [(False, 2.0), *(pytest.param(stopping, 1.0, marks=pytest.mark.slow) for stopping in (True, False, "never"))]
+    ("early_stopping", "length_penalty"),
+    [(False, 2.0), *(pytest.param(stopping, 1.0, marks=pytest.mark.slow) for stopping in (True, False, "never"))],
 )
 def test_beam_search_follows_the_generation_config(early_stopping, length_penalty, tmp_path):
     """With many end tokens, so that hypotheses of every length finish."""

@@ -42,6 +42,7 @@ def scores(workdir):
     return {row["name"]: [run.get("scores") for run in row["runs"]] for row in rows}
 
 
+@pytest.mark.slow
 def test_a_tuned_study_from_python_has_the_callers_components_and_shows_as_a_table(small, tmp_path):
     exec(CELL, {"__name__": "__main__"})
     results = transformer_jax.ablate(

@@ -38,6 +38,7 @@ def test_the_first_to_grow_is_named_rather_than_the_largest_or_the_first_to_brea
     assert history.first_to_grow().endswith("largest attention logit of decoder.5: from 2 to 30 at step 3.")
 
 
+@pytest.mark.slow
 def test_a_diverged_run_names_the_layer_and_leaves_a_plot(tiny, cli, tmp_path):
     config = tiny.override({"train.learning_rate": 1e18, "train.log_layers": True, "model.norm_placement": "pre"})
     told = cli("train", *as_flags(config), f"--workdir={tmp_path}", status=2).err

@@ -100,6 +100,7 @@ def test_a_pattern_that_freezes_nothing_or_everything_is_refused(tiny, pattern, 
         Trained(tiny.override({"train.freeze": pattern}).sized())
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_bit_for_bit_in_the_same_tracker_run_whatever_other_trackers_do(
     tiny, tmp_path, monkeypatch, caplog
 ):

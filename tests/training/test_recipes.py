@@ -108,6 +108,7 @@ def test_the_chunked_loss_with_z_loss_and_a_cap_has_the_formulas_value_and_gradi
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5, rtol=1e-5), found, expected)
 
 
+@pytest.mark.slow
 def test_with_zero_outputs_every_layer_begins_as_the_identity():
     def change(**changes):
         config = small_model(encoder_layers=0, norm_placement="pre", mlp="dense/moe", **changes)

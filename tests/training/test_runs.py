@@ -179,6 +179,7 @@ def test_a_live_workdir_and_a_foreign_folder_are_refused(tiny, copy, tmp_path):
         transformer_jax.train(tiny, tmp_path)
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_weights_and_starts_all_else_anew(tiny, tmp_path):
     config = tiny.override({"train.init_from": helpers.TRANSLATOR, "train.steps": 2, "train.learning_rate": 1e-5})
     config = config.override({"train.bleu_sentences": 4, "train.label_smoothing": 0.5})
@@ -196,6 +197,7 @@ def test_fine_tuning_takes_the_weights_and_starts_all_else_anew(tiny, tmp_path):
     assert metrics(tmp_path, "dev_loss")[0][1] == pytest.approx(-scores.mean(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profiles_and_saves(
     tiny, tmp_path, cli, monkeypatch
 ):
