@@ -11,6 +11,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 
 from transformer_jax.config import Config, DataConfig, ModelConfig, preset
 from transformer_jax.config.tree import differences
@@ -25,6 +26,27 @@ FIXTURES = ROOT / "tests" / "fixtures" / "format_1"
 TRANSLATOR, LANGUAGE_MODEL = FIXTURES / "run", FIXTURES / "export"
 IDEAS, FAULTY = ROOT / "tests" / "components" / "ideas.py", ROOT / "tests" / "components" / "faulty.py"
 EXAMPLES = ROOT / "experiments" / "plugins"
+CHAT_MODEL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
+
+
+def is_refused(name):
+    """Mirrors of the hub do not always have these two. Any other model, and any other failure, fails its test."""
+    import huggingface_hub
+
+    if name in (CHAT_MODEL, PYTHIA):
+        try:
+            huggingface_hub.snapshot_download(name, allow_patterns="config.json")
+        except OSError as error:
+            if getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0) in (403, 404):
+                return True
+            raise
+    return False
+
+
+def served(name):
+    if is_refused(name):
+        pytest.skip(f"The hub, or its mirror, refuses {name}.")
+    return name
 
 
 def small_model(**changes):

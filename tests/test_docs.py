@@ -14,10 +14,12 @@ import pytest
 import transformer_jax
 from docs import generate
 from tests.helpers import (
+    CHAT_MODEL,
     LANGUAGE_MODEL,
     ROOT,
     TRANSLATOR,
     finish,
+    is_refused,
     metrics,
     start,
     write_lines,
@@ -27,6 +29,7 @@ from tests.helpers import (
 from transformer_jax.cli.main import define_flags
 from transformer_jax.config import preset, registry
 from transformer_jax.data.demo import demo_pairs
+from transformer_jax.storage.huggingface import hub
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
 FULL_SPEED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "JAX_NUM_CPU_DEVICES": "2"}
@@ -85,6 +88,16 @@ def test_the_commands_for_your_own_data_run(cli, tmp_path, monkeypatch):
     assert len((tmp_path / "test.out").read_text("utf-8").splitlines()) == 40
 
 
+def _write_chat_model(folder):
+    """distilgpt2, with a chat template."""
+    shutil.copytree(hub.download("distilbert/distilgpt2"), folder)
+    template = (
+        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    (folder / "chat_template.jinja").write_text(template, "utf-8")
+
+
 @pytest.mark.peers
 def test_the_day_with_a_language_model_runs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -97,6 +110,8 @@ def test_the_day_with_a_language_model_runs(cli, tmp_path, monkeypatch):
     write_records(tmp_path / "quiz.jsonl", [{"query": x, "choices": ["cat", "dog"], "gold": 1} for x in english[:3]])
     turns = [{"role": "user", "content": "Who saw the dog?"}, {"role": "assistant", "content": "The cat."}]
     write_records(tmp_path / "chats.jsonl", [{"messages": turns}])
+    if is_refused(CHAT_MODEL):
+        _write_chat_model(tmp_path / CHAT_MODEL)  # A folder comes before the hub's model of that name.
     small = ["--train.steps=2", "--train.batch_tokens=128", "--data.max_length=64", "--model.scan_layers"]
     told = [
         cli(name, *arguments, *(*small, "--parallel.cpu_devices=1") * (name in ("train", "ablate")))

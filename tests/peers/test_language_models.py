@@ -9,7 +9,18 @@ import numpy as np
 import pytest
 
 import transformer_jax
-from tests.helpers import FAMILIES, LANGUAGE_MODEL, as_flags, finish, metrics, random_bundle, start, write_records
+from tests.helpers import (
+    CHAT_MODEL,
+    FAMILIES,
+    LANGUAGE_MODEL,
+    as_flags,
+    finish,
+    metrics,
+    random_bundle,
+    served,
+    start,
+    write_records,
+)
 from tests.peers.harness_tasks import in_harness
 from tests.peers.test_transformers import peer
 from transformer_jax.config import Config
@@ -19,7 +30,6 @@ from transformer_jax.storage.huggingface.exporting import export_huggingface
 pytestmark = pytest.mark.peers
 
 TASKS = pathlib.Path(os.environ.get("TRANSFORMER_JAX_DATA", "")) / "tasks"
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.skipif(not TASKS.is_dir(), reason="TRANSFORMER_JAX_DATA has no tasks/")
@@ -81,7 +91,7 @@ def test_the_harnesss_command_runs_a_task_without_pytorch(tmp_path):
 
 
 def test_a_chat_model_answers_stops_and_learns_as_in_transformers():
-    ours, (theirs, tokenizer) = transformer_jax.load(CHAT_MODEL), peer(CHAT_MODEL, translates=False)
+    ours, (theirs, tokenizer) = transformer_jax.load(served(CHAT_MODEL)), peer(CHAT_MODEL, translates=False)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     output = theirs.generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs.input_ids.shape[1] :]

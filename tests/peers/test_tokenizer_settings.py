@@ -8,6 +8,7 @@ import sentencepiece
 import tokenizers
 from etils import epath
 
+from tests.helpers import CHAT_MODEL, served
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.storage.huggingface import hub
 from transformer_jax.storage.huggingface.tokenizer_config import read_tokenizer
@@ -116,7 +117,7 @@ def test_a_setting_does_what_it_does_in_transformers(sources, name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "google/flan-t5-small"],
+    ["openai-community/gpt2", CHAT_MODEL, "google-t5/t5-small", "google/flan-t5-small"],
 )
 def test_a_real_tokenizer_cuts_and_joins_alike(name):
-    assert_same_tokenizer(hub.download(name), [*TEXTS, "Ça va ?  1 234…\t😀 <|im_end|>"])
+    assert_same_tokenizer(hub.download(served(name)), [*TEXTS, "Ça va ?  1 234…\t😀 <|im_end|>"])

@@ -9,7 +9,16 @@ import safetensors.numpy
 import sentencepiece
 
 import transformer_jax
-from tests.helpers import FAMILIES, TRANSLATOR, random_bundle, random_parameters, small_model
+from tests.helpers import (
+    CHAT_MODEL,
+    FAMILIES,
+    PYTHIA,
+    TRANSLATOR,
+    random_bundle,
+    random_parameters,
+    served,
+    small_model,
+)
 from transformer_jax.api import Model
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.data.demo import demo_pairs
@@ -86,11 +95,9 @@ def assert_same_trace(trace, output, attentions):
     np.testing.assert_allclose(trace["probabilities"], output.logits[0].softmax(-1), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
-)
+@pytest.mark.parametrize("name", ["openai-community/gpt2", CHAT_MODEL, PYTHIA])
 def test_a_real_language_model_scores_generates_and_traces_alike(name):
-    ours = transformer_jax.load(name)
+    ours = transformer_jax.load(served(name))
     # Pythia's logits exceed 1,024, where float32 has steps of 1e-4.
     theirs, tokenizer = assert_same_language_model(ours, name, TEXTS, 3e-3 if "pythia" in name else 1e-3)
     if "gpt2" in name:
@@ -148,7 +155,7 @@ def test_beam_search_follows_the_generation_config(early_stopping, length_penalt
 def test_an_export_keeps_the_chat_template_for_transformers(tmp_path):
     import transformers
 
-    name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "Add 12 and  30."}]
+    name, chat = served(CHAT_MODEL), [{"role": "user", "content": "Add 12 and  30."}]
     export_huggingface(load_bundle(name), tmp_path / "model")
     original, exported = map(transformers.AutoTokenizer.from_pretrained, (name, tmp_path / "model"))
     assert exported.apply_chat_template(chat) == original.apply_chat_template(chat)
