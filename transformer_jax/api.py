@@ -150,13 +150,16 @@ class Model:
         return trace(self._runtime, text, target, self._options(prefix=prefix))
 
 
-def load(model: PathLike, *, step: int | None = None, parallel: ParallelConfig | None = None) -> Model:
+def load(
+    model: PathLike, *, step: int | None = None, parallel: ParallelConfig | None = None, int8: bool = False
+) -> Model:
     """Opens a run folder, an export, a Hugging Face folder or a hub name. `step` picks one checkpoint of a run.
 
-    A `parallel` whose strategy is `mesh` shards the weights.
+    A `parallel` whose strategy is `mesh` shards the weights. `int8` rounds the matrices to 8 bits, which makes one
+    prompt faster and changes the results a little.
     """
     devices.start(parallel := parallel or ParallelConfig())
-    return Model(ready(load_bundle(model, step), parallel))
+    return Model(ready(load_bundle(model, step), parallel, int8=int8))
 
 
 def train(config: Config, workdir: PathLike) -> None:

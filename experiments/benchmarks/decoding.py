@@ -1,6 +1,7 @@
-"""Decoding speed beside Transformers and CTranslate2, in float32.
+"""Decoding speed beside Transformers and CTranslate2.
 
     python experiments/benchmarks/decoding.py t5 gpt2
+    python experiments/benchmarks/decoding.py t5 gpt2 --weights=int8
     python experiments/benchmarks/decoding.py one-line --model=runs/multi30k
 
 t5 times the whole process, after one untimed run that fills the compilation cache. gpt2 times generation alone.
@@ -16,7 +17,8 @@ import sacrebleu
 from harness import DATA, OURS, Run, ours, python, race, script
 
 T5, GPT2, PREFIX = "google-t5/t5-small", "openai-community/gpt2", "translate English to German: "
-ENGINES = ("Transformers", "CTranslate2")
+PROMPT = "The player in the penalty box scored a"
+ENGINES = {"float32": (OURS, "Transformers", "CTranslate2"), "int8": (OURS, "CTranslate2")}
 
 
 def converted(model: str, folder: Path) -> Path:
@@ -34,16 +36,15 @@ def t5(folder: Path, options: argparse.Namespace) -> None:
 
     def translate(engine: str) -> tuple[float, Run]:
         if engine == OURS:
-            run = ours(
-                "translate", f"--model={T5}", f"--input={folder / 'input'}", "--beam_size=4", "--length_penalty=0.6"
-            )
+            search = ["--beam_size=4", "--length_penalty=0.6", f"--int8={options.weights == 'int8'}"]
+            run = ours("translate", f"--model={T5}", f"--input={folder / 'input'}", *search)
         else:
-            run = script("engines.py", "translate", engine, T5, weights, folder / "input")
+            run = script("engines.py", "translate", engine, options.weights, T5, weights, folder / "input")
         bleu[engine] = sacrebleu.corpus_bleu(run.output.splitlines(), [references]).score
         return len(sources) / run.seconds, run
 
     translate(OURS)
-    contestants = {engine: functools.partial(translate, engine) for engine in (OURS, *ENGINES)}
+    contestants = {engine: functools.partial(translate, engine) for engine in ENGINES[options.weights]}
     race(f"t5-small, beam 4, the first {len(sources)} of newstest2014: sentences/s", contestants, options.rounds)
     print("BLEU:", ", ".join(f"{engine} {score:.2f}" for engine, score in bleu.items()))
 
@@ -52,12 +53,12 @@ def gpt2(folder: Path, options: argparse.Namespace) -> None:
     weights = converted(GPT2, folder)
 
     def generate(engine: str) -> tuple[float, Run]:
-        run = script("engines.py", "generate", engine, GPT2, weights, "The player in the penalty box scored a")
+        run = script("engines.py", "generate", engine, options.weights, GPT2, weights, PROMPT)
         return float(run.output), run
 
     race(
         "GPT-2, one prompt, greedy: tokens/s",
-        {e: functools.partial(generate, e) for e in (OURS, *ENGINES)},
+        {e: functools.partial(generate, e) for e in ENGINES[options.weights]},
         options.rounds,
     )
 
@@ -78,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--weights", choices=ENGINES, default="float32")
     parser.add_argument("--sentences", type=int, default=256)
     parser.add_argument("--model", default="runs/multi30k")
     options = parser.parse_args()

@@ -28,7 +28,7 @@ def _transformers(kind: str, model: str) -> Any:
     )
 
 
-def translate(engine: str, model: str, converted: str, path: str) -> None:
+def translate(engine: str, weights: str, model: str, converted: str, path: str) -> None:
     tokenizer, lines = _tokenizer(model), Path(path).read_text("utf-8").splitlines()
     encoded = tokenizer.encode_batch(lines)
     if engine == "CTranslate2":
@@ -36,7 +36,7 @@ def translate(engine: str, model: str, converted: str, path: str) -> None:
         import ctranslate2
 
         translator = ctranslate2.Translator(
-            converted, "auto", compute_type="float32", inter_threads=os.cpu_count(), intra_threads=1
+            converted, "auto", compute_type=weights, inter_threads=os.cpu_count(), intra_threads=1
         )
         found = translator.translate_batch([line.tokens for line in encoded], max_batch_size=BATCH, beam_size=BEAM)
         outputs = {index: [tokenizer.token_to_id(token) for token in x.hypotheses[0]] for index, x in enumerate(found)}
@@ -56,13 +56,13 @@ def translate(engine: str, model: str, converted: str, path: str) -> None:
     print("\n".join(tokenizer.decode(outputs[index]) for index in range(len(lines))))
 
 
-def _generator(engine: str, model: str, converted: str, prompt: str) -> Callable[[], str]:
+def _generator(engine: str, weights: str, model: str, converted: str, prompt: str) -> Callable[[], str]:
     tokenizer = _tokenizer(model)
     encoded = tokenizer.encode(prompt)
     if engine == "CTranslate2":
         import ctranslate2
 
-        generator = ctranslate2.Generator(converted, "auto", compute_type="float32", intra_threads=os.cpu_count())
+        generator = ctranslate2.Generator(converted, "auto", compute_type=weights, intra_threads=os.cpu_count())
         options = {"max_length": NEW_TOKENS, "include_prompt_in_result": False}
         return lambda: tokenizer.decode(generator.generate_batch([encoded.tokens], **options)[0].sequences_ids[0])
     if engine == "Transformers":
@@ -75,12 +75,12 @@ def _generator(engine: str, model: str, converted: str, prompt: str) -> Callable
         )
     import transformer_jax
 
-    ours = transformer_jax.load(model)
+    ours = transformer_jax.load(model, int8=weights == "int8")
     return lambda: ours.generate(prompt, max_new_tokens=NEW_TOKENS, temperature=0)
 
 
-def generate(engine: str, model: str, converted: str, prompt: str) -> None:
-    run = _generator(engine, model, converted, prompt)
+def generate(engine: str, weights: str, model: str, converted: str, prompt: str) -> None:
+    run = _generator(engine, weights, model, converted, prompt)
     run()
     began, text = time.perf_counter(), run()
     print(len(_tokenizer(model).encode(text).ids) / (time.perf_counter() - began))

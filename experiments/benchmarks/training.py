@@ -11,11 +11,12 @@ import json
 import shutil
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from harness import DATA, OURS, Run, ours, race, script
 
-WARM_UP = 2
+WARM_UP, MATRIX = 2, "A large product, GFLOP/s"
 _PAIRS = {"data.train_source": DATA / "multi30k/train.en.gz", "data.train_target": DATA / "multi30k/train.de.gz"}
 _GPT = {
     "model.encoder_layers": 0,
@@ -58,6 +59,11 @@ def peer(workdir: Path, steps: int, mode: str) -> tuple[float, Run]:
     return float(run.output), run
 
 
+def matrix_rate() -> tuple[float, Run]:
+    run = script("matrix_rate.py")
+    return float(run.output) / 1e9, run
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
@@ -69,18 +75,17 @@ def main() -> None:
         settings = settings | {f"model.{kind}dropout": dropout for kind in ("", "attention_", "activation_")}
         with tempfile.TemporaryDirectory() as folder:
             workdir = Path(folder, "run")
-            contestants = {OURS: functools.partial(train, workdir, settings | {"train.optimizer": "adam"}, steps)}
-            contestants |= {
+            contestants: dict[str, Callable[[], tuple[float, Run]]] = {
+                OURS: functools.partial(train, workdir, settings | {"train.optimizer": "adam"}, steps)
+            }
+            contestants |= {MATRIX: matrix_rate} | {
                 f"PyTorch, {m}": functools.partial(peer, workdir, steps, m) for m in options.modes.split(",")
             }
-            rate = race(f"{name}: target tokens/s", contestants, options.rounds)[OURS]
+            rates = race(f"{name}: target tokens/s", contestants, options.rounds)
             model = json.loads((workdir / "config.json").read_text())["model"]
         flags = [f"--{field}={value}" for field, value in (settings | {"data.vocab_size": model["vocab_size"]}).items()]
-        flops = rate * json.loads(ours("plan", "--json", *flags).output)["flops_per_token"]
-        peak = float(script("matrix_rate.py").output)
-        print(
-            f"That is {flops / 1e9:.0f} GFLOP/s, {flops / peak:.0%} of the {peak / 1e9:.0f} of a large matrix product."
-        )
+        done = rates[OURS] * json.loads(ours("plan", "--json", *flags).output)["flops_per_token"] / 1e9
+        print(f"That is {done:.0f} GFLOP/s, {done / rates[MATRIX]:.0%} of a large matrix product's rate.")
 
 
 if __name__ == "__main__":

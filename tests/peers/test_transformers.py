@@ -108,6 +108,15 @@ def test_a_real_language_model_scores_generates_and_traces_alike(name):
         assert len(longest.tokens) == 64 and len(longest.page().encode()) < 10_000_000
 
 
+def test_int8_leaves_gpt2s_log_probabilities_almost_alone():
+    """With its table of tokens in 8 bits too, they would be off by about 0.4."""
+    plain, small = (
+        np.concatenate(transformer_jax.load("openai-community/gpt2", int8=int8).score(TEXTS, per_token=True))
+        for int8 in (False, True)
+    )
+    assert 0 < np.sqrt(np.mean((plain - small) ** 2)) < 0.15
+
+
 @pytest.mark.parametrize("name", ["google-t5/t5-small", pytest.param("google/flan-t5-small", marks=pytest.mark.slow)])
 def test_a_real_t5_scores_translates_and_traces_alike(name):
     ours = transformer_jax.load(name)

@@ -10,9 +10,9 @@ import pytest
 from tests.helpers import finish, small_model, start
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.decoding import beam, generation, pool, translation
-from transformer_jax.decoding import runtime as runtimes
 from transformer_jax.decoding.gates import gates_without
 from transformer_jax.decoding.sampling import Sampling
+from transformer_jax.decoding.weights import Weights, _on_mesh
 from transformer_jax.evaluation import likelihood
 from transformer_jax.model import Sequences, Transformer
 from transformer_jax.model.caches import empty_cache
@@ -37,7 +37,7 @@ def sharded_search(devices):
     strategy = choose_strategy(Config(model, DataConfig(max_length=64)).override(MESH), devices)
 
     def search(parameters):
-        weights = runtimes.Weights(runtimes._for_decoding(model, parameters), gates_without(model, (), ()))
+        weights = Weights(_on_mesh(model, parameters), gates_without(model, (), ()))
         vacant = pool.resize(model, pool.Shape(rows=2, beams=4, width=16), None, np.array([0, 0]))
         started = vacant._replace(beams=beam.begin(np.array([5, 5], np.int32), 4, vacant.beams.visible.shape[2], 2))
         return pool.proceed(Transformer(model), weights, started, beam.Rules(3, np.array([0]), 0.6, 1), 0).beams

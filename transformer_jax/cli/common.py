@@ -46,7 +46,8 @@ def open_model(flags: Flags) -> "Runtime":
     from transformer_jax.storage.loading import load_bundle
 
     start(settings.parallel)
-    runtime = ready(load_bundle(flags.model, flags.step), settings.parallel, flags.settings().get("model.precision"))
+    bundle, int8 = load_bundle(flags.model, flags.step), "int8" in flags.values and flags.int8
+    runtime = ready(bundle, settings.parallel, flags.settings().get("model.precision"), int8)
     if "mask_heads" not in flags.values:
         return runtime
     return runtime.without(filter(None, flags.mask_heads.split(",")), filter(None, flags.skip_layers.split(",")))

@@ -50,7 +50,7 @@ def read_data(flags: Flags) -> Any:
 
 def define(flags: Flags) -> None:
     flags.add_model(hosts=True)
-    flags.add_setting("model.precision")
+    flags.add_arithmetic()
     add_data(flags)
     flags.add_decoding()
     flags.add_decoding(["bleu_tokenizer"])

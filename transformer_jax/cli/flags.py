@@ -74,6 +74,10 @@ class Flags:
         for name in names:
             self.add_setting(f"parallel.{name}")
 
+    def add_arithmetic(self) -> None:
+        self.add_setting("model.precision")
+        self.add("int8", False, "Round the matrices to 8 bits. One prompt is faster, and results change a little.")
+
     def add_decoding(self, names: Iterable[str] = _DECODING) -> None:
         for name in names:
             self.add_setting(name, f"decode.{name}")

@@ -14,7 +14,7 @@ from transformer_jax.files import strict_json
 
 def define(flags: Flags) -> None:
     flags.add_model(hosts=True)
-    flags.add_setting("model.precision")
+    flags.add_arithmetic()
     flags.add("prompt", None, "The text to continue. It may be empty.", str)
     flags.add("input", None, "A file of prompts, one on each line. - is standard input.", str)
     flags.add("max_new_tokens", 100, "Most tokens to add.")

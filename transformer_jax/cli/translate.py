@@ -29,7 +29,7 @@ def handling(flags: Flags) -> "Handling":
 
 def define(flags: Flags) -> None:
     flags.add_model(hosts=True)
-    flags.add_setting("model.precision")
+    flags.add_arithmetic()
     flags.add("input", "-", "Sentences, one on each line, or a table. - is standard input.")
     flags.add("output", "-", "The file to write. - is standard output.")
     flags.add_decoding()

@@ -15,8 +15,9 @@ from jaxtyping import Array
 from transformer_jax.config.fields import require
 from transformer_jax.data import chat
 from transformer_jax.data.tokenizers import Ids, started
-from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights, bucket, by_length, compiled
+from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, bucket, by_length, compiled
 from transformer_jax.decoding.sampling import Sampling, discouraged, repeats, sample
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.model.caches import empty_cache
 from transformer_jax.model.inputs import Cache, Sequences
 from transformer_jax.model.transformer import Transformer
@@ -45,7 +46,7 @@ def _next(
     keys = jax.vmap(lambda words: functools.reduce(jax.random.fold_in, words, jax.random.key(0)))(draws)
     logits = logits if marks is None else discouraged(logits, marks, how.repetition_penalty)
     allowed = logits.at[:, np.array(banned, int)].set(-jnp.inf)
-    return jax.vmap(functools.partial(sample, how=how))(allowed, keys), filled
+    return jax.vmap(functools.partial(sample, how=how))(allowed, keys)[:, None], filled
 
 
 def window_start(length: int, context: int) -> int:
@@ -85,25 +86,44 @@ def _continue(
     texts, seeds = [list(prompt) for prompt, _ in rows], [seed for _, seed in rows]
     going, starts, free_slots = [True] * len(rows), list[int](), 0
     padding = bucket(len(rows), least=1) - len(rows)
-    for step in range(most):
-        now = [window_start(len(text), context) for text in texts]
-        if now != starts or not free_slots:
-            windows = [text[start:] for text, start in zip(texts, now, strict=True)]
-            new = Sequences.from_lists(windows + [[]] * padding, bucket(max(map(len, windows))))
-            starts, free_slots = now, bucket(min(most, context), least=64)
-            rows_in_all, length = new.tokens.shape
-            cache = empty_cache(runtime.model.config, rows_in_all, length + free_slots, runtime.reads_again)
-        else:
-            new = Sequences.from_lists([text[-1:] for text in texts] + [[]] * padding)
-            new.positions[: len(rows), 0] = [len(text) - 1 - start for text, start in zip(texts, now, strict=True)]
-            free_slots -= 1
+    reads_texts = how.repetition_penalty != 1 or how.no_repeat_ngram_size
+
+    def launch(step: int, cache: Cache, new: Sequences) -> tuple[Array, Cache]:
         draws = np.array([[*seed, step] for seed in seeds] + [[0] * 4] * padding, np.uint32)
         marks = None
-        if how.repetition_penalty != 1 or how.no_repeat_ngram_size:
+        if reads_texts:
             vocab = runtime.config.model.vocab_size
             marks = np.stack([repeats(text, vocab, how.no_repeat_ngram_size) for text in texts + [[]] * padding])
-        tokens, cache = _next(runtime.model, how, runtime.tokenizer.banned_ids, weights, cache, new, draws, marks)
-        for row, token in enumerate(to_host(tokens).tolist()[: len(rows)]):
+        return _next(runtime.model, how, runtime.tokenizer.banned_ids, weights, cache, new, draws, marks)
+
+    def last_of(lengths: list[int], tokens: Array) -> Sequences:
+        """The newest token of texts that are so long."""
+        new = Sequences.from_lists([[0]] * len(rows) + [[]] * padding)
+        new.positions[: len(rows), 0] = np.subtract(lengths, starts) - 1
+        return new._replace(tokens=tokens)
+
+    def fits(lengths: list[int]) -> bool:
+        return free_slots > 0 and [window_start(length, context) for length in lengths] == starts
+
+    ahead: tuple[Array, Cache] | None = None
+    latest: Any = None
+    for step in range(most):
+        if ahead:
+            latest = ahead
+        elif fits(lengths := list(map(len, texts))):
+            latest, free_slots = launch(step, latest[1], last_of(lengths, latest[0])), free_slots - 1
+        else:
+            starts, free_slots = [window_start(n, context) for n in lengths], bucket(min(most, context), least=64)
+            windows = [text[start:] for text, start in zip(texts, starts, strict=True)]
+            new = Sequences.from_lists(windows + [[]] * padding, bucket(max(map(len, windows))))
+            rows_in_all, length = new.tokens.shape
+            cache = empty_cache(runtime.model.config, rows_in_all, length + free_slots, runtime.reads_again)
+            latest = launch(step, cache, new)
+        # The next step is queued before this one's tokens are read, so that the device never waits for the host.
+        ahead, lengths = None, [len(text) + grows for text, grows in zip(texts, going, strict=True)]
+        if step + 1 < most and not reads_texts and fits(lengths):
+            ahead, free_slots = launch(step + 1, latest[1], last_of(lengths, latest[0])), free_slots - 1
+        for row, (token,) in enumerate(to_host(latest[0]).tolist()[: len(rows)]):
             going[row] &= token not in ends
             texts[row] += [token] * going[row]
             going[row] = going[row] and goes_on(rows[row][0], texts[row])

@@ -9,7 +9,8 @@ from jaxtyping import Array, Int
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.decoding import beam
-from transformer_jax.decoding.runtime import Weights, compiled
+from transformer_jax.decoding.runtime import compiled
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.model.caches import empty_cache, empty_memory, keeps_state
 from transformer_jax.model.inputs import Cache, KeyValue, Memory, Sequences
 from transformer_jax.model.transformer import Transformer

@@ -8,23 +8,22 @@ import logging
 import queue
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
-from transformer_jax.config import ModelConfig, ParallelConfig
+from transformer_jax.config import ParallelConfig
 from transformer_jax.data.tokenizers import start_id
 from transformer_jax.decoding import drift
 from transformer_jax.decoding.gates import gates_without
+from transformer_jax.decoding.weights import Weights, in_8_bits, place
 from transformer_jax.errors import UserError
 from transformer_jax.model.caches import can_cache
-from transformer_jax.model.parameters import to_variables
-from transformer_jax.model.transformer import Ablation, Transformer
+from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.products import at_precision
 from transformer_jax.parallel.devices import start
 from transformer_jax.parallel.hosts import share_out
-from transformer_jax.parallel.strategies import Strategy, choose_strategy, spread
+from transformer_jax.parallel.strategies import Strategy, choose_strategy
 from transformer_jax.storage.description import Bundle
 
 logger = logging.getLogger(__name__)
@@ -34,30 +33,6 @@ R = TypeVar("R")
 
 MAX_BATCH_SIZE = 4096
 _SILENT_SECONDS = 60
-
-
-def _transpose_kernels(variables: Any) -> Any:
-    def one(path: Any, leaf: Any) -> Any:
-        return leaf.T if path[-1].key == "kernel" and leaf.ndim == 2 else leaf
-
-    return jax.tree.map_with_path(one, variables)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _for_decoding(config: ModelConfig, parameters: Any) -> Any:
-    return _transpose_kernels(to_variables(parameters, config))
-
-
-class Weights(NamedTuple):
-    """What a compiled function takes of a model. The gates are data, so no mask costs a compilation."""
-
-    transposed: Any  # Kernels lie as [out in], which is how `inner_products` reads them.
-    ablation: Ablation
-
-    @property
-    def variables(self) -> Any:
-        """As the model takes them. Under jit the transposes cancel."""
-        return _transpose_kernels(self.transposed)
 
 
 def compiled(scores: bool = False, static_argnums: Any = 0, **options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -109,8 +84,8 @@ class Runtime:
     On a `mesh` the weights lie in shards, and all its devices work on each batch together.
     """
 
-    def __init__(self, bundle: Bundle, mesh: Strategy | None = None) -> None:
-        self.mesh = mesh
+    def __init__(self, bundle: Bundle, mesh: Strategy | None = None, int8: bool = False) -> None:
+        self.mesh, self.int8 = mesh, int8
         self.bundle, self.config, self.tokenizer = bundle, bundle.config, bundle.tokenizer
         self.start_id = start_id(self.config, self.tokenizer)
         plain = dataclasses.replace(self.config.model, scan_layers=False, remat=False, attention_kernel="xla")
@@ -125,15 +100,11 @@ class Runtime:
         return view
 
     def weights(self, device: jax.Device | None = None) -> Weights:
-        if self.mesh:
-            if not self._placed:
-                self._placed[None] = _for_decoding(self.model.config, spread(self.bundle.parameters, self.mesh))
-            return Weights(self._placed[None], self._ablation)
-        device = device or jax.local_devices()[0]
+        device = None if self.mesh else device or jax.local_devices()[0]
         if device not in self._placed:
-            on_host = jax.tree.map(np.asarray, self.bundle.parameters)
-            self._placed[device] = jax.device_put(_transpose_kernels(to_variables(on_host, self.model.config)), device)
-        return Weights(self._placed[device], jax.device_put(self._ablation, device))
+            placed = place(self.bundle.parameters, self.model.config, self.mesh or device)
+            self._placed[device] = in_8_bits(placed) if self.int8 else placed
+        return Weights(self._placed[device], jax.device_put(self._ablation, device) if device else self._ablation)
 
     @functools.cached_property
     def reads_again(self) -> bool:
@@ -196,10 +167,10 @@ class Runtime:
         return [results[index] for index in range(len(items))]
 
 
-def ready(bundle: Bundle, parallel: ParallelConfig, precision: str | None = None) -> Runtime:
+def ready(bundle: Bundle, parallel: ParallelConfig, precision: str | None = None, int8: bool = False) -> Runtime:
     """A loaded model on this job's devices, sharded if `parallel` says so."""
     config = bundle.config.override({"model.precision": precision}) if precision else bundle.config
     mesh = (
         choose_strategy(dataclasses.replace(config, parallel=parallel), start(parallel)) if parallel.group > 1 else None
     )
-    return Runtime(bundle._replace(config=config), mesh)
+    return Runtime(bundle._replace(config=config), mesh, int8)

@@ -15,7 +15,8 @@ import numpy as np
 
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding import beam, pool
-from transformer_jax.decoding.runtime import Runtime, Weights, bucket
+from transformer_jax.decoding.runtime import Runtime, bucket
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.parallel.hosts import to_host
 

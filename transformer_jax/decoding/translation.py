@@ -14,8 +14,9 @@ from transformer_jax.data.scripts import join_sentences, split_sentences
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding import beam
 from transformer_jax.decoding.notices import Notices
-from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, Weights
+from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime
 from transformer_jax.decoding.scheduling import Found, Scheduler
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.errors import UserError
 
 

@@ -17,7 +17,8 @@ from jaxtyping import Array
 
 from transformer_jax.data.reading import groups
 from transformer_jax.data.tokenizers import Ids
-from transformer_jax.decoding.runtime import Runtime, Weights, bucket, compiled
+from transformer_jax.decoding.runtime import Runtime, bucket, compiled
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.parallel.hosts import to_host

@@ -13,8 +13,9 @@ from transformer_jax.data.answers import Exchange
 from transformer_jax.data.reading import normalise
 from transformer_jax.data.tokenizers import Ids, Tokenizer
 from transformer_jax.decoding.notices import Notices
-from transformer_jax.decoding.runtime import Runtime, Weights, bucket, by_length, compiled
+from transformer_jax.decoding.runtime import Runtime, bucket, by_length, compiled
 from transformer_jax.decoding.translation import encode_sources, ended
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.losses import token_log_probabilities

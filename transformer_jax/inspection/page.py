@@ -12,7 +12,8 @@ import numpy as np
 from transformer_jax.config import ModelConfig
 from transformer_jax.config.fields import require
 from transformer_jax.decoding.gates import attention_depths
-from transformer_jax.decoding.runtime import Runtime, Weights
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.inspection import geometry
 from transformer_jax.inspection.geometry import Arrays
 from transformer_jax.inspection.layers import additions, groups, is_plugin, of_layer, switched_off

@@ -14,8 +14,9 @@ from transformer_jax.config.fields import require
 from transformer_jax.data.reading import normalise
 from transformer_jax.data.tokenizers import Ids
 from transformer_jax.decoding.generation import encode_prompt
-from transformer_jax.decoding.runtime import Runtime, Weights, compiled
+from transformer_jax.decoding.runtime import Runtime, compiled
 from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.decoding.weights import Weights
 from transformer_jax.files import PathLike, whole_file
 from transformer_jax.inspection.page import render
 from transformer_jax.inspection.words import readable

@@ -7,6 +7,7 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.model.building import build, shaped_like
 from transformer_jax.model.declarations import declare, parameter
 from transformer_jax.model.initializers import matrix_initializer
+from transformer_jax.ops import rounding
 from transformer_jax.ops.products import inner_products
 
 
@@ -28,9 +29,14 @@ class Projection(nn.Module):
         config = self.config
         initializer = matrix_initializer(config, self.path, self.axes[1] == "embed")
         kernel = parameter(self, "kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
-        y = inner_products(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype).T, x.dtype)
+        rows = x.reshape(-1, x.shape[-1])
+        small: rounding.Rounded | None = self.get_variable(rounding.COLLECTION, "kernel")
+        if small:
+            y = rounding.rounded_products(rows, small).astype(x.dtype)
+        else:
+            y = inner_products(rows, kernel.astype(x.dtype).T, x.dtype)
         if config.adapter != "none":
-            added = build("adapter", config, name="adapter")(x.reshape(-1, x.shape[-1]), self.features, self.name)
+            added = build("adapter", config, name="adapter")(rows, self.features, self.name)
             y = y if added is None else y + shaped_like(y, added, "adapter", config)
         if config.biases if self.biased is None else self.biased:
             y += parameter(self, "bias", declare(nn.initializers.zeros, "bias"), (self.features,)).astype(x.dtype)

@@ -12,7 +12,16 @@ def write(cache: Array, new: Array, slot: Int[Array, ""] | Int[Array, "batch q"]
     [[0, 0, 7], [8, 0, 0]]
     """
     if jnp.ndim(slot) == 0:
-        return jax.lax.dynamic_update_slice_in_dim(cache, new, slot, axis)
+
+        def as_slice() -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(cache, new, slot, axis)
+
+        if new.shape[axis] > 1:
+            return as_slice()
+        # A CPU would merge a slice's update into each of its readers, and give each a copy of the cache.
+        return jax.lax.platform_dependent(
+            cpu=lambda: write(cache, new, jnp.full((len(new), 1), slot), axis), default=as_slice
+        )
     # Every leading axis is indexed: XLA would transpose the whole cache to skip one.
     *leading, _ = jnp.indices(new.shape[: axis + 1], sparse=True)
     return cache.at[(*leading, jnp.expand_dims(slot, range(1, axis)))].set(new, unique_indices=True)

@@ -9,14 +9,18 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.ops.norms import soft_cap
 from transformer_jax.ops.products import inner_products
+from transformer_jax.ops.rounding import Rounded, rounded_products
 
 # The output layer: a matrix [vocab d_model], and a bias [vocab] or None. A soft cap, if there is one, comes third.
 Output = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
 
 
-def output_logits(hidden: Float[Array, "*shape d_model"], output: Output) -> Float[Array, "*shape vocab"]:
-    matrix, bias = output[:2]
-    logits = inner_products(hidden.reshape(-1, hidden.shape[-1]), matrix.astype(hidden.dtype))
+def output_logits(
+    hidden: Float[Array, "*shape d_model"], output: Output, small: Rounded | None = None
+) -> Float[Array, "*shape vocab"]:
+    """`small` is the matrix's rounded form, if it has one."""
+    (matrix, bias), rows = output[:2], hidden.reshape(-1, hidden.shape[-1])
+    logits = rounded_products(rows, small) if small else inner_products(rows, matrix.astype(hidden.dtype))
     logits = logits.reshape(*hidden.shape[:-1], len(matrix))
     logits = logits if bias is None else logits + bias
     return soft_cap(logits, output[2]) if len(output) == 3 else logits
