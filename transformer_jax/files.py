@@ -66,7 +66,9 @@ def generation(path: PathLike) -> str:
 
 def write_if_unchanged(path: PathLike, content: str, seen: str) -> None:
     """Writes a file in a bucket only if its generation is still `seen`. Of writers that race, one does."""
-    with contextlib.suppress(FileExistsError):
+    from gcsfs.retry import GenerationMismatchError
+
+    with contextlib.suppress(FileExistsError, GenerationMismatchError):
         _bucket_client().pipe_file(os.fspath(path), content.encode(), if_generation_match=int(seen))
 
 
