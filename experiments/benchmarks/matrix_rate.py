@@ -4,11 +4,10 @@ import statistics
 import timeit
 
 import jax
-import jax.numpy as jnp
 
 size, devices = 2048 if jax.default_backend() == "cpu" else 8192, jax.local_device_count()
 product = jax.pmap(lambda x: x @ x)
-x = product(jnp.ones((devices, size, size)))
+x = product(jax.random.normal(jax.random.key(0), (devices, size, size)))  # A GPU is faster on uniform data.
 print(
     devices
     * 2

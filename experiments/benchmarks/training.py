@@ -69,9 +69,11 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--modes", default="eager,compiled", help="Of PyTorch.")
+    parser.add_argument("--steps", type=int, help="Steps to time. The defaults suit a CPU, and 100 a GPU.")
     options = parser.parse_args()
     for name in options.workloads:
         settings, dropout, steps = WORKLOADS[name]
+        steps = options.steps or steps
         settings = settings | {f"model.{kind}dropout": dropout for kind in ("", "attention_", "activation_")}
         with tempfile.TemporaryDirectory() as folder:
             workdir = Path(folder, "run")
