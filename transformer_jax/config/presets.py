@@ -31,7 +31,7 @@ _DEMO: Preset = {
     },
 }
 
-# docs/performance.md has the commands, run times and scores of this preset and the next two.
+# docs/performance.md has the commands, run times and scores of this preset and the next three.
 _MULTI30K: Preset = {
     "model": {
         "encoder_layers": 4, "decoder_layers": 4, "d_model": 128, "d_ff": 256, "num_heads": 4,
@@ -49,6 +49,16 @@ _MULTI30K: Preset = {
 # The same recipe, with the positions that score best on the dev set.
 _MULTI30K_ROTARY = _changed(
     _MULTI30K, model={"positions": "rotary", "sinusoid_layout": "split", "embedding_scale": False}
+)
+
+# Half of that training time: fewer layers, pieces and steps, with gates and a value residual.
+_MULTI30K_QUICK = _changed(
+    _MULTI30K_ROTARY,
+    model={"encoder_layers": 3, "decoder_layers": 2, "activation": "swiglu", "d_ff": 176, "dropout": 0.1},
+    components={"dot_product.gate": "head", "dot_product.value_residual": True},
+    data={"vocab_size": 4000},
+    train={"steps": 1700, "warmup_steps": 100, "eval_every": 850, "checkpoint_every": 425},
+    decode={"length_penalty": 2.0},
 )
 
 _SHAKESPEARE: Preset = {
@@ -119,6 +129,7 @@ PRESETS: dict[str, Preset] = {
     "demo": _DEMO,
     "multi30k": _MULTI30K,
     "multi30k-rotary": _MULTI30K_ROTARY,
+    "multi30k-quick": _MULTI30K_QUICK,
     "base": _BASE,
     "big": _BIG,
     "shakespeare": _SHAKESPEARE,
