@@ -17,9 +17,9 @@ from transformer_jax.config import Config, DataConfig, ModelConfig, preset
 from transformer_jax.config.tree import differences
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.files import to_path
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.model.parameters import flatten, parameter_shapes
 from transformer_jax.storage.description import Bundle, read_description
-from transformer_jax.storage.loading import load_bundle
 
 ROOT = pathlib.Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures" / "format_1"

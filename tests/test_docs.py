@@ -29,7 +29,7 @@ from tests.helpers import (
 from transformer_jax.cli.main import define_flags
 from transformer_jax.config import preset, registry
 from transformer_jax.data.demo import demo_pairs
-from transformer_jax.storage.huggingface import hub
+from transformer_jax.huggingface import hub
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
 FULL_SPEED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "JAX_NUM_CPU_DEVICES": "2"}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from transformer_jax.api import ablate, load, metrics, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ablate", "load", "metrics", "train"]
 
 

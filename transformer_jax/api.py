@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from transformer_jax.config import Config, DecodeConfig, ParallelConfig
 from transformer_jax.config.fields import require
+from transformer_jax.config.resolving import as_new
 from transformer_jax.decoding.generation import generate
 from transformer_jax.decoding.runtime import Runtime, ready
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.decoding.translation import Handling, Translator
 from transformer_jax.evaluation.likelihood import score_lines
 from transformer_jax.files import PathLike, to_path
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.parallel import devices
-from transformer_jax.storage.loading import load_bundle
 
 if TYPE_CHECKING:
     from transformer_jax.inspection.tracing import Trace
@@ -111,7 +112,8 @@ class Model:
         records: bool = False,
     ) -> dict[str, Any]:
         """What the `evaluate` command prints for these files. `records` adds a record for each example of a task."""
-        from transformer_jax.data import corpus, reading, task_files
+        from transformer_jax.data import corpus, task_files
+        from transformer_jax.data.readers import reader
         from transformer_jax.evaluation import reports, tasks
 
         is_clear = [task, text, source].count(None) == 2 and (source or not reference)
@@ -123,12 +125,12 @@ class Model:
             not (limit or shots or seed or records), "limit, shots, seed and records are for a task.", "Leave them out."
         )
         if text is not None:
-            names = reading.expand(os.fspath(text), folders=True)
-            return reports.evaluate_text(self._runtime, corpus.examples(reading.Reader(), names))
+            names = reader.expand(os.fspath(text), folders=True)
+            return reports.evaluate_text(self._runtime, corpus.examples(reader.Reader(), names))
         references = [reference] if isinstance(reference, str | os.PathLike) else reference
-        sources, *others = (reading.expand(os.fspath(name)) for name in [source or "", *references])
+        sources, *others = (reader.expand(os.fspath(name)) for name in [source or "", *references])
         translator = Translator(self._runtime, self.config.decode)
-        return reports.evaluate_translation(translator, reading.Reader().test_set(sources, others), choose=True)
+        return reports.evaluate_translation(translator, reader.Reader().test_set(sources, others), choose=True)
 
     def score(
         self,
@@ -164,14 +166,14 @@ def load(
 
 def train(config: Config, workdir: PathLike) -> None:
     """Trains in `workdir`, or resumes the run that is there. `load(workdir)` then gives the model."""
-    from transformer_jax.training.job import run_training  # Optax and Orbax are slow to import.
+    from transformer_jax.training.train import run_training  # Optax and Orbax are slow to import.
 
-    run_training(config, to_path(workdir))
+    run_training(as_new(config), to_path(workdir))
 
 
 def metrics(workdir: PathLike) -> list[dict[str, Any]]:
     """A run's logged values as one row for each step, ready for `pandas.DataFrame`. The run may still be going."""
-    from transformer_jax.training.metrics import read_metrics
+    from transformer_jax.training.logging.metrics import read_metrics
 
     require((to_path(workdir) / "metrics.jsonl").exists(), f"{workdir} has no metrics.jsonl.", "Name a run folder.")
     rows: dict[int, dict[str, Any]] = {}

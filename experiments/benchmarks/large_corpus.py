@@ -26,9 +26,9 @@ def write_corpus(folder: Path, pairs: int) -> None:
 
 def pipeline_rate(cache: Path) -> float:
     """Target tokens a second in the batches of the `base` preset on eight devices, over several windows."""
-    from transformer_jax.data.batches import Cursor, row_layout, training_batches
+    from transformer_jax.data.batching import Cursor, row_layout, training_batches
+    from transformer_jax.data.cache import open_cache
     from transformer_jax.data.rows import rows_of
-    from transformer_jax.data.token_cache import open_cache
     from transformer_jax.files import to_path
 
     split = open_cache(to_path(next(cache.glob("*/index.json")).parent))["train"]

@@ -13,10 +13,10 @@ import pytest
 import transformer_jax
 from tests.bucket.emulator import Emulator
 from tests.helpers import TRANSLATOR, as_flags, checksums, finish, free_port, metrics, random_bundle, start, wait_until
-from transformer_jax.data.reading import expand
+from transformer_jax.data.readers.reader import expand
 from transformer_jax.files import move_folder, to_path, whole_file
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage import lock
-from transformer_jax.storage.loading import load_bundle
 from transformer_jax.storage.native import export_native
 
 pytestmark = pytest.mark.bucket

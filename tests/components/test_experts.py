@@ -9,10 +9,10 @@ import pytest
 from tests.helpers import small_model
 from tests.parallel.gradients import loss_and_gradients
 from transformer_jax.config import Config, DataConfig, UserError
+from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import flatten
 from transformer_jax.ops import experts
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.costs import flops_per_token
 from transformer_jax.training.step import state_shapes
 
 MESH = {"parallel.strategy": "mesh", "parallel.experts": 2}

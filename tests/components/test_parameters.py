@@ -6,10 +6,10 @@ import pytest
 
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import Config, DataConfig, preset
+from transformer_jax.model.flops import flops_per_token, program_digest
 from transformer_jax.model.parameters import declarations, flatten
 from transformer_jax.parallel.sharding import Cuts
-from transformer_jax.training.costs import flops_per_token, program_digest
-from transformer_jax.training.optimizers import make_optimizer
+from transformer_jax.training.optimizer import make_optimizer
 
 pytestmark = pytest.mark.usefixtures("plugged")
 MLP = "decoder/layers/feed_forward/"

@@ -9,8 +9,8 @@ from transformer_jax import components
 from transformer_jax.config import Config, ModelConfig, UserError, preset, registry
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.config.signatures import REQUIRED, arguments_of
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.model import count_parameters
-from transformer_jax.storage.loading import load_bundle
 from transformer_jax.storage.native import export_native
 
 pytestmark = pytest.mark.usefixtures("plugged")

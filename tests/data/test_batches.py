@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_jax.data import rows as rows_module
-from transformer_jax.data.batches import Cursor, evaluation_batches, row_layout, training_batches
+from transformer_jax.data.batching import Cursor, evaluation_batches, row_layout, training_batches
+from transformer_jax.data.cache import Ragged
 from transformer_jax.data.packing import pack
 from transformer_jax.data.rows import PairRows, TextRows
-from transformer_jax.data.token_cache import Ragged
 
 START = 999
 

@@ -10,14 +10,14 @@ import tokenizers
 from tests.helpers import LANGUAGE_MODEL, language, write_lines, write_records
 from transformer_jax.config import UserError
 from transformer_jax.data import chat
-from transformer_jax.data.batches import row_layout
+from transformer_jax.data.batching import row_layout
+from transformer_jax.data.cache import open_cache, parts_of
 from transformer_jax.data.corpus import find_corpus
 from transformer_jax.data.mixture import Mixture
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
 from transformer_jax.data.rows import rows_of
-from transformer_jax.data.token_cache import open_cache, parts_of
 from transformer_jax.files import to_path
-from transformer_jax.storage.tokenizer_sources import load_tokenizer
+from transformer_jax.loading.tokenizers import load_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content + eos_token }}!{% endfor %}"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_jax.config import DataConfig, UserError
-from transformer_jax.data.reading import Reader
+from transformer_jax.data.readers.reader import Reader
 
 
 def segments(texts):

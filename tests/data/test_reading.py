@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import piped, write_lines
 from transformer_jax.config import DataConfig, UserError
-from transformer_jax.data import lines
-from transformer_jax.data.formats import check_options
-from transformer_jax.data.reading import Reader
+from transformer_jax.data.readers.formats import check_options
+from transformer_jax.data.readers.reader import Reader
 
 PAIRS = [('"Stop", he said; twice', "„Halt“, sagte er"), ("a café", 'ein "Café'), ("big shoes", "große Schuhe")]
 ENGLISH = "".join(f"{source}\n" for source, _ in PAIRS)
@@ -141,7 +140,7 @@ def test_a_broken_file_is_refused_with_its_place(name, content, message, tmp_pat
 
 
 def test_a_folder_a_missing_file_and_an_endless_line_are_refused(tmp_path):
-    (tmp_path / "long").write_bytes(b"a" * (lines.MAX_LINE_CHARACTERS + 1))
+    (tmp_path / "long").write_bytes(b"a" * (text.MAX_LINE_CHARACTERS + 1))
     for name, message in [("", "is a folder"), ("none", "There is no file"), ("long", "line 1, is longer than")]:
         with pytest.raises(UserError, match=message):
             list(Reader().lines(str(tmp_path / name), "source"))
@@ -161,7 +160,7 @@ def test_any_pairs_come_back_however_the_blocks_fall(tmp_path_factory, pairs, fo
     texts = {"a.csv": as_csv(header + pairs), "a.jsonl": as_json({"source": s, "target": t + "!"} for s, t in pairs)}
     pairs = {"a.jsonl": [(s, t + "!") for s, t in pairs], "a.csv": pairs}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_BLOCK", block if form != "CRLF" else block + 1000)
+        patch.setattr("transformer_jax.data.readers.text._BLOCK", block if form != "CRLF" else block + 1000)
         for name, text in texts.items():
             (folder / name).write_bytes(FORMS[form](text))
             assert list(Reader().pairs(str(folder / name), str(folder / name))) == pairs[name]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_jax.config import DataConfig, UserError
-from transformer_jax.data.formats import check_options
-from transformer_jax.data.reading import Reader
+from transformer_jax.data.readers.formats import check_options
+from transformer_jax.data.readers.reader import Reader
 
 PAIRS = [("The door is open.", "Dörren är öppen."), ("We are at home.", "Vi är hemma.")]
 BODY = "".join(f"{source},{target}\n" for source, target in PAIRS)

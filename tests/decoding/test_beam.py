@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from tests import reference
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import Config, DataConfig, DecodeConfig
-from transformer_jax.data.tokenizers import SentencePiece
+from transformer_jax.data.tokenizers.tokenizer import SentencePiece
 from transformer_jax.decoding import beam, pool, scheduling
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator

@@ -9,7 +9,7 @@ from tests.helpers import FAMILIES, LANGUAGE_MODEL, TRANSLATOR, random_bundle
 from transformer_jax.api import Model
 from transformer_jax.config import ParallelConfig
 from transformer_jax.decoding.runtime import Runtime
-from transformer_jax.storage.loading import load_bundle
+from transformer_jax.loading.models import load_bundle
 
 TEXTS = ["the cat saw the dog", "two birds"]
 

@@ -8,9 +8,9 @@ import tokenizers
 from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.data.demo import SHOWCASE, demo_pairs
-from transformer_jax.data.tokenizers import HuggingFace
+from transformer_jax.data.tokenizers.tokenizer import HuggingFace
 from transformer_jax.decoding import pool, translation
-from transformer_jax.decoding.notices import Notices
+from transformer_jax.decoding.line_warnings import Notices
 from transformer_jax.decoding.runtime import Runtime
 
 SOURCES = [source for source, _ in demo_pairs("test")[:24]]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_jax import ops
-from transformer_jax.ops.products import inner_products
+from transformer_jax.ops.matmul import inner_products
 
 
 @given(st.integers(0, 500), st.integers(0, 100))

@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import random_parameters, small_model
 from transformer_jax import ops
 from transformer_jax.model import Sequences, Transformer, to_variables
-from transformer_jax.model.fusing import kernel_obstacle
+from transformer_jax.model.kernels import kernel_obstacle
 from transformer_jax.ops import kernels
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from transformer_jax.ops.rounding import rounded, rounded_products
+from transformer_jax.ops.quantization import rounded, rounded_products
 
 
 def normal(*shape):

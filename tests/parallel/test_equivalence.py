@@ -10,8 +10,8 @@ from tests.parallel.gradients import loss_and_gradients
 from transformer_jax.config import UserError
 from transformer_jax.model.parameters import flatten
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.job import fresh_state
 from transformer_jax.training.step import Steps
+from transformer_jax.training.train import fresh_state
 
 MESH = {"parallel__strategy": "mesh", "parallel__fsdp": 2, "parallel__tensor": 2}
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import FAMILIES, random_bundle
+from transformer_jax.huggingface.exporting import export_huggingface
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.model import Sequences, Transformer, to_variables
-from transformer_jax.storage.huggingface.exporting import export_huggingface
-from transformer_jax.storage.loading import load_bundle
 
 pytestmark = pytest.mark.peers
 

@@ -10,8 +10,8 @@ from etils import epath
 
 from tests.helpers import CHAT_MODEL, served
 from transformer_jax.data.demo import demo_pairs
-from transformer_jax.storage.huggingface import hub
-from transformer_jax.storage.huggingface.tokenizer_config import read_tokenizer
+from transformer_jax.huggingface import hub
+from transformer_jax.huggingface.tokenizer_config import read_tokenizer
 
 pytestmark = pytest.mark.peers
 

@@ -22,12 +22,12 @@ from tests.helpers import (
 from transformer_jax.api import Model
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.data.demo import demo_pairs
-from transformer_jax.data.tokenizer_training import train_tokenizer
+from transformer_jax.data.tokenizers.training import train_tokenizer
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.huggingface.exporting import export_huggingface
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage.description import Bundle
-from transformer_jax.storage.huggingface.exporting import export_huggingface
-from transformer_jax.storage.loading import load_bundle
 
 pytestmark = pytest.mark.peers
 

@@ -15,8 +15,8 @@ from tests.helpers import FAMILIES, TRANSLATOR, finish, free_port, random_bundle
 from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.decoding.runtime import Runtime
-from transformer_jax.storage.huggingface.exporting import export_huggingface
-from transformer_jax.storage.loading import load_bundle
+from transformer_jax.huggingface.exporting import export_huggingface
+from transformer_jax.loading.models import load_bundle
 
 TEXTS = ["die Katze saß auf  der Matte", "ein Hund, weil"]
 

@@ -13,8 +13,8 @@ from tests.helpers import FAMILIES, random_bundle, weights
 from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.decoding.runtime import Runtime
-from transformer_jax.storage.huggingface.exporting import export_huggingface
-from transformer_jax.storage.loading import load_bundle
+from transformer_jax.huggingface.exporting import export_huggingface
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage.native import export_native
 
 

@@ -127,7 +127,7 @@ def test_a_variant_with_its_own_training_files_keeps_the_dev_and_test_sets(dry_r
 
 
 def test_in_a_fine_tune_the_presets_own_value_is_a_change(dry_run, text_model, monkeypatch):
-    monkeypatch.setattr("transformer_jax.training.starting.is_pretrained", lambda name: True)
+    monkeypatch.setattr("transformer_jax.training.init_from.is_pretrained", lambda name: True)
     plan = dry_run(f"--train.init_from={LANGUAGE_MODEL}", "--vary=train.optimizer=muon,adamw", base=text_model[:3])
     assert [row["changes"] for row in plan["variants"]] == [{}, {"train.optimizer": "muon"}]
     assert plan["same_as"] == {"train.optimizer=adamw": "baseline"}

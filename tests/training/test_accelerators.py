@@ -17,12 +17,12 @@ from transformer_jax.evaluation import likelihood
 from transformer_jax.model import Sequences, Transformer
 from transformer_jax.model.caches import empty_cache
 from transformer_jax.model.parameters import parameter_shapes
-from transformer_jax.ops import recomputing
+from transformer_jax.ops import blockwise_attention
 from transformer_jax.ops.dropout import row_keys
+from transformer_jax.parallel.chips import chip_of
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.costs import chip_of
+from transformer_jax.planning.topology import abstract_inputs, slice_devices
 from transformer_jax.training.step import Steps
-from transformer_jax.training.topology import abstract_inputs, slice_devices
 
 MESH = {"parallel.strategy": "mesh", "parallel.fsdp": 2, "parallel.tensor": 2}
 
@@ -104,7 +104,9 @@ def test_attention_dropout_at_a_long_context_has_one_mask_on_every_platform(monk
 
     def mask(platform):
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[platform]())
-        return recomputing.recomputed(lambda query, mask, bias, drop: drop(query), ones, ones > 0, None, 0.5, rng)
+        return blockwise_attention.recomputed(
+            lambda query, mask, bias, drop: drop(query), ones, ones > 0, None, 0.5, rng
+        )
 
     np.testing.assert_array_equal(mask("cpu"), mask("default"))
     assert mask("cpu").mean() == pytest.approx(1, abs=0.05) and mask("cpu").min() == 0

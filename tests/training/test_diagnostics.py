@@ -4,7 +4,7 @@ import pytest
 from tests.helpers import as_flags, metrics, random_parameters, small_model
 from tests.parallel.gradients import loss_and_gradients
 from transformer_jax.model.parameters import flatten
-from transformer_jax.training import diagnostics
+from transformer_jax.training.logging import diagnostics
 
 
 @pytest.mark.slow

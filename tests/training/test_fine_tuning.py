@@ -22,8 +22,8 @@ from transformer_jax import components
 from transformer_jax.config import Config, UserError
 from transformer_jax.errors import Stopped
 from transformer_jax.storage.native import export_native
-from transformer_jax.training import tracking
 from transformer_jax.training.freezing import Trained
+from transformer_jax.training.logging import tracking
 
 RECORDS = [{"prompt": f"{number} cats", "completion": " saw" * (1 + number % 3)} for number in range(4)]
 

@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import Config, preset
 from transformer_jax.model.parameters import flatten
-from transformer_jax.training.optimizers import learning_rate, make_optimizer
+from transformer_jax.training.optimizer import learning_rate, make_optimizer
 
 MODEL = small_model(encoder_layers=0, max_positions=0)
 

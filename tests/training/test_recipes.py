@@ -11,7 +11,7 @@ from transformer_jax import ops
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.model import Sequences, Transformer, init_parameters, to_variables
 from transformer_jax.model.parameters import flatten
-from transformer_jax.training.optimizers import learning_rate, make_optimizer
+from transformer_jax.training.optimizer import learning_rate, make_optimizer
 
 MODEL = small_model(encoder_layers=0, max_positions=0)
 RATE, UP = 0.01, "decoder/layers/feed_forward/up/kernel"

@@ -16,8 +16,9 @@ from tests.helpers import as_flags, assert_same_run, metrics, snapshot, steps_sa
 from transformer_jax.config import UserError
 from transformer_jax.errors import Diverged, Stopped
 from transformer_jax.files import to_path
+from transformer_jax.parallel import chips
 from transformer_jax.storage.lock import locked
-from transformer_jax.training import costs, loop
+from transformer_jax.training import loop
 from transformer_jax.training.step import programs
 
 
@@ -201,7 +202,7 @@ def test_fine_tuning_takes_the_weights_and_starts_all_else_anew(tiny, tmp_path):
 def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profiles_and_saves(
     tiny, tmp_path, cli, monkeypatch
 ):
-    monkeypatch.setitem(costs.CHIPS, "cpu", costs.Chip(1e12, 1))
+    monkeypatch.setitem(chips.CHIPS, "cpu", chips.Chip(1e12, 1))
     files = [
         f"--data.train_text={tiny.data.train_target}",
         f"--data.dev_text={tiny.data.dev_target}",

@@ -15,18 +15,19 @@ from etils import epath
 
 from transformer_jax.config import Config, ModelConfig, TrainConfig
 from transformer_jax.config.fields import require
+from transformer_jax.data.cache import Ragged
 from transformer_jax.data.mixture import Mixture
 from transformer_jax.data.rows import TextRows
-from transformer_jax.data.token_cache import Ragged
 from transformer_jax.model import Sequences, Transformer, init_parameters, to_variables
+from transformer_jax.model.flops import flops_per_token
+from transformer_jax.parallel.chips import chip_of
 from transformer_jax.parallel.devices import described
 from transformer_jax.parallel.hosts import gather, on_leader, to_host
 from transformer_jax.parallel.strategies import Pmap, choose_strategy
-from transformer_jax.storage.checkpoints import Record, Saver
+from transformer_jax.storage.checkpoints import CheckpointInfo, Saver
 from transformer_jax.training import workdir
-from transformer_jax.training.costs import chip_of, flops_per_token
-from transformer_jax.training.job import fresh_state
 from transformer_jax.training.step import Steps, programs
+from transformer_jax.training.train import fresh_state
 
 _KERNELS = {"tpu": "splash", "gpu": "cudnn"}
 _STEPS = 12
@@ -109,7 +110,7 @@ class Machine:
         try:
             with workdir.claimed(folder):
                 saver, began = Saver(folder, TrainConfig()), time.perf_counter()
-                saver.save(Record(1, [], 0.0, True), {"parameters": {"matrix": spread}})
+                saver.save(CheckpointInfo(1, [], 0.0, True), {"parameters": {"matrix": spread}})
                 saver.wait()
                 like = {"matrix": jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=spread.sharding)}
                 found = to_host(saver.resume({"parameters": like})[1]["parameters"]["matrix"])

@@ -11,7 +11,7 @@ from transformer_jax.config import Config, registry
 from transformer_jax.config.resolving import resolve
 from transformer_jax.data.rows import Batch
 from transformer_jax.model.inputs import Sequences
-from transformer_jax.model.parameters import Parameters, habits, init_parameters
+from transformer_jax.model.parameters import Parameters, init_parameters, layer_info
 from transformer_jax.parallel.strategies import Pmap
 from transformer_jax.training.step import Steps
 
@@ -51,7 +51,7 @@ class Subject:
 
         # Rotary positions show more mistakes in a cache, if the attention takes them.
         rotary = with_changes({"model.positions": "rotary"})
-        return rotary if "rotate" in habits(rotary.model, "decoder", 0).asked else with_changes({})
+        return rotary if "rotate" in layer_info(rotary.model, "decoder", 0).asked else with_changes({})
 
     @functools.cached_property
     def parameters(self) -> Parameters:

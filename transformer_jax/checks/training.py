@@ -10,7 +10,7 @@ import optax
 
 from transformer_jax.checks.subject import Failure, Subject
 from transformer_jax.model.parameters import Parameters, flatten
-from transformer_jax.training.optimizers import learning_rate, make_optimizer, recipe_of
+from transformer_jax.training.optimizer import learning_rate, make_optimizer, recipe_of
 
 _RATES = (1e-4, 1e-3, 1e-2, 1e-1)
 

@@ -12,7 +12,7 @@ from transformer_jax.config import Config, DataConfig, ParallelConfig
 from transformer_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from transformer_jax.data.reading import Reader
+    from transformer_jax.data.readers.reader import Reader
     from transformer_jax.decoding.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def open_model(flags: Flags) -> "Runtime":
     settings = Config().override(flags.settings() | ({"parallel.strategy": "mesh"} if is_sharded else {}))
     flags.decoding(settings.decode)  # A bad option should not wait for the weights.
     from transformer_jax.decoding.runtime import ready
-    from transformer_jax.storage.loading import load_bundle
+    from transformer_jax.loading.models import load_bundle
 
     start(settings.parallel)
     bundle, int8 = load_bundle(flags.model, flags.step), "int8" in flags.values and flags.int8
@@ -61,8 +61,8 @@ def reader(
     flags: Flags, sources: Sequence[str] = (), targets: Sequence[str] = (), texts: Sequence[str] = ()
 ) -> "Reader":
     """For these files. With no `targets`, a source may be a table that has them."""
-    from transformer_jax.data.formats import check_options
-    from transformer_jax.data.reading import Reader
+    from transformer_jax.data.readers.formats import check_options
+    from transformer_jax.data.readers.reader import Reader
 
     options = data_config(flags)
     check_options(options, sources, targets or sources, texts)
@@ -76,7 +76,7 @@ def warn_of_unused(flags: Flags, names: Iterable[str], reason: str) -> None:
 
 def files(*specs: str | None) -> list[list[str]]:
     """The files behind each flag. A mistake in one shows before a model is loaded."""
-    from transformer_jax.data.reading import expand
+    from transformer_jax.data.readers.reader import expand
 
     return [[] if spec is None else expand(spec) for spec in specs]
 
@@ -91,7 +91,7 @@ def typed(text: str) -> str:
 
 def is_live(names: list[str]) -> bool:
     """Whether some input is a pipe or a terminal, whose writer may wait for the answer to each line."""
-    from transformer_jax.data.lines import is_stream
+    from transformer_jax.data.readers.text import is_stream
 
     return any(map(is_stream, names))
 
@@ -99,7 +99,7 @@ def is_live(names: list[str]) -> bool:
 def chunks(items: Iterable[Text], live: bool) -> Iterator[tuple[int, list[Text]]]:
     """Runs of lines, each with the number of its first."""
     from transformer_jax.cli.streaming import as_they_arrive
-    from transformer_jax.data.reading import groups
+    from transformer_jax.data.readers.reader import groups
     from transformer_jax.parallel.hosts import on_leader
 
     runs, first = as_they_arrive(items, _LINES_AT_ONCE) if live else groups(items, _LINES_AT_ONCE), 1

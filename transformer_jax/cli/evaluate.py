@@ -33,7 +33,7 @@ def read_data(flags: Flags) -> Any:
         "Give --source and --reference for a translation model, or --text or --task for a language model.",
     )
     from transformer_jax.data.corpus import examples
-    from transformer_jax.data.reading import expand
+    from transformer_jax.data.readers.reader import expand
     from transformer_jax.data.token_files import is_token_file
 
     sources, *references = common.files(flags.source, *flags.reference or [])

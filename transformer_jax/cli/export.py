@@ -19,8 +19,8 @@ def define(flags: Flags) -> None:
 def run(flags: Flags) -> None:
     if flags.format not in _FORMATS:
         raise UserError(f"There is no format {flags.format!r}.", suggest(flags.format, _FORMATS))
-    from transformer_jax.storage.huggingface.exporting import export_huggingface
-    from transformer_jax.storage.loading import load_bundle
+    from transformer_jax.huggingface.exporting import export_huggingface
+    from transformer_jax.loading.models import load_bundle
     from transformer_jax.storage.native import export_native, require_unused
 
     require_unused(flags.output)

@@ -50,7 +50,7 @@ def _bare(value: str) -> str:
 
 
 def _read(name: str, within: tuple[str, ...]) -> Iterator[str]:
-    from transformer_jax.data.lines import read_text, split_lines
+    from transformer_jax.data.readers.text import read_text, split_lines
 
     path = os.path.realpath(os.path.expanduser(name))
     if path in within:

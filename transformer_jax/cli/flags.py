@@ -64,8 +64,9 @@ class Flags:
 
     def add_config(self) -> None:
         self.add("preset", "base", f"The config that other flags change. One of: {', '.join(PRESETS)}.", str)
-        for name in all_settings():
-            self.add_setting(name)
+        for name, field in all_settings().items():
+            if not field.stored_only:
+                self.add_setting(name)
 
     def add_model(self, hosts: bool = False) -> None:
         self.add("model", None, "A run folder, an export, a Hugging Face folder or a hub name.", str, required=True)

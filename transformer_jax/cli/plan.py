@@ -26,7 +26,7 @@ def run(flags: Flags) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # Planning must not take a chip from a run.
-    from transformer_jax.training.plan import plan_run
+    from transformer_jax.planning.plan import plan_run
 
     plan = plan_run(config, flags.topology, flags.devices, flags.utilisation)
     print(strict_json(plan) if flags.json else _text(plan))

@@ -30,7 +30,8 @@ class MixtureOfExperts(nn.Module):
       count: experts in a layer.
       chosen: experts that a token is sent to.
       shared: further experts that every token goes through (Dai et al. 2024).
-      normalise: the chosen weights are divided by their sum. Turn it off with one chosen, or the router cannot learn.
+      normalise: the chosen weights are divided by their sum, if several are chosen.
+      normalise_single: a single one is too, as in Mixtral's code. It is then always 1, so the router cannot learn.
       balance: the weight of count · Σ loadᵢ pᵢ in each layer (Fedus et al. 2022, eq. 4). The load is that of a row.
     """
 
@@ -40,6 +41,7 @@ class MixtureOfExperts(nn.Module):
     shared: int = 0
     normalise: bool = True
     balance: float = 0.01
+    normalise_single: bool = False
 
     @nn.compact
     def __call__(self, x: Stream, context: Context) -> Stream:
@@ -58,7 +60,8 @@ class MixtureOfExperts(nn.Module):
         router = Projection(config, self.count, ("embed", None), biased=False, name="router")
         odds = nn.softmax(router(x.astype(jnp.float32)))
         gates, choices = jax.lax.top_k(odds, self.chosen)
-        gates = gates / gates.sum(-1, keepdims=True) if self.normalise else gates
+        if self.normalise and (self.chosen > 1 or self.normalise_single):
+            gates /= gates.sum(-1, keepdims=True)
         choices = jnp.where(context.segments[..., None] > 0, choices, -1)
 
         # A row's own load, since that of a whole batch would depend on the split over devices.

@@ -15,7 +15,7 @@ from transformer_jax import components
 from transformer_jax.config.fields import require
 from transformer_jax.model.declarations import Declaration
 from transformer_jax.model.parameters import Parameters, flatten, unflatten
-from transformer_jax.training.optimizers import Optimizer
+from transformer_jax.training.optimizer import Optimizer
 
 
 def _decay(weight_decay: Array, decay_mask: Parameters, cautious: bool = False) -> optax.GradientTransformation:

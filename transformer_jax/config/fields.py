@@ -36,6 +36,7 @@ class Setting:
       local: a path or an address, which means nothing on another machine. Files are compared by their content.
       shared: all runs of a study must agree on it.
       inherited: a fine-tune takes it from its model, unless a flag gives it.
+      stored_only: it has no flag. New work has the default, and stored work the value that it began with.
       read_by: a kind of component. The setting acts only if the chosen one reads it.
     """
 
@@ -51,6 +52,7 @@ class Setting:
     local: bool = False
     shared: bool = False
     inherited: bool = False
+    stored_only: bool = False
     read_by: str = ""
 
     @property

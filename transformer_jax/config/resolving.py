@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from transformer_jax.config import format_1, registry
+from transformer_jax.config import migrations, registry
 from transformer_jax.config.fields import Affects, require
-from transformer_jax.config.presets import preset
-from transformer_jax.config.tree import Config, describe, differences, setting_named
+from transformer_jax.config.presets import PRESETS, preset
+from transformer_jax.config.tree import FIELDS, Config, current_defaults, describe, differences, dotted, setting_named
 from transformer_jax.errors import UserError
 
 # A preset's rate is for training from scratch, and would wipe out what a large pretrained model knows.
@@ -27,12 +27,14 @@ class Resolved:
     Attributes:
       overrides: what the user changed in the preset. It is None where that is not known, as in format 1.
       adopted: the settings that came from the model that it started from.
+      defaults: those of the release that began the work.
     """
 
     config: Config
     preset: str = ""
     overrides: dict[str, Any] | None = None
     adopted: dict[str, Any] = dataclasses.field(default_factory=dict)
+    defaults: dict[str, Any] = dataclasses.field(default_factory=current_defaults)
 
 
 def overrides_of(asked: Config) -> dict[str, Any]:
@@ -41,28 +43,45 @@ def overrides_of(asked: Config) -> dict[str, Any]:
     return {name: value for name, value in asked.flat().items() if name in asked.explicit or name in changed}
 
 
+def as_new(asked: Config) -> Config:
+    """`asked`, as new work begins with it. Its config may have come from a model that an earlier release stored."""
+    return _supplied(asked, {}, {name: field.default for name, field in FIELDS.items() if field.stored_only})
+
+
+def with_fitted_warmup(asked: Config) -> Config:
+    """A warm-up that the user did not choose takes at most a quarter of the run. Its peak stays as it was."""
+    train, most = asked.train, asked.train.steps // 4
+    if train.warmup_steps <= most or "train.warmup_steps" in overrides_of(asked):
+        return asked
+    peak = train.learning_rate or (asked.model.d_model * train.warmup_steps) ** -0.5
+    return _supplied(asked, {}, {"train.warmup_steps": most, "train.learning_rate": peak})
+
+
 def as_begun(asked: Config, stored: Resolved) -> Config:
-    """`asked`, with its preset as it was when the stored work began. No flag, then or now, is touched."""
-    given = set(overrides_of(asked))
+    """`asked`, with its preset and the defaults as they were when the stored work began.
+
+    No flag, then or now, is touched. The settings of components that are not in use come along, for a study's variants.
+    """
+    given, today, before = set(overrides_of(asked)), current_defaults(), stored.config.flat()
+    of_preset = dotted(PRESETS.get(asked.preset, {}))
+    kept = {
+        name: old
+        for name, old in stored.defaults.items()
+        if old != today.get(name, old) and old == before.get(name, old) and name not in of_preset
+    }
     if stored.overrides is None:
-        kept = format_1.recipe_values(asked.preset, given, stored.config)
-    elif asked.preset and asked.preset == stored.preset:
-        derived = {"model.vocab_size", "model.max_positions", *stored.adopted}
-        # A component's defaults are not the preset's: a changed default is a change of code, or of a flag.
-        kept = {
-            name: old
-            for name, (old, _) in differences(stored.config, asked).items()
-            if name not in given | derived | stored.overrides.keys() and name not in registry.settings_of()
-        }
-    else:
-        kept = {}
-    return _supplied(asked, kept | {"data.text_version": stored.config.data.text_version})
+        kept |= migrations.format_1_recipe(asked.preset, given, stored.config)
+    elif asked.preset == stored.preset:
+        derived = {"model.vocab_size", "model.max_positions", *stored.adopted, *stored.overrides}
+        kept |= {name: before[name] for name in differences(stored.config, asked).keys() & (before.keys() - derived)}
+    forced = {name: old for name, old in before.items() if setting_named(name).stored_only}
+    return _supplied(asked, {name: old for name, old in kept.items() if name not in given}, forced)
 
 
-def _supplied(config: Config, values: dict[str, Any]) -> Config:
-    """With these values wherever the user has not given one by name."""
-    changed = config.override({name: value for name, value in values.items() if name not in config.explicit})
-    return dataclasses.replace(changed, explicit=config.explicit)
+def _supplied(config: Config, values: dict[str, Any], forced: dict[str, Any] | None = None) -> Config:
+    """With `values` wherever the user has not given one by name, and with the `forced` ones in any case."""
+    free = {name: value for name, value in values.items() if name not in config.explicit}
+    return dataclasses.replace(config.override(free | (forced or {})), explicit=config.explicit)
 
 
 def _adopted(asked: Config, start: Start) -> dict[str, Any]:
@@ -123,4 +142,6 @@ def resolve(
             f"{where or 'The folder'} holds a run with other settings: {describe(refused)}.",
             "Resume it with its own settings, or name a new --workdir.",
         )
-    return Resolved(config, asked.preset, overrides_of(asked), adopted)
+    return Resolved(
+        config, asked.preset, overrides_of(asked), adopted, stored.defaults if stored else current_defaults()
+    )

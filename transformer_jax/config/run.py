@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from transformer_jax.config import registry
@@ -63,7 +62,7 @@ class DataConfig(Group):
         "auto", "Whether a table's quotes are text, or wrap cells as in CSV. auto: by how a TSV file uses them."
     )
     text_version: int = setting(
-        2, "1: the rules that runs of release 0.1 keep, such as NFKC in a translator's tokenizer.", low=1, high=2
+        3, "The format whose rules turn text into tokens. Stored work keeps its own.", low=1, high=3, stored_only=True
     )
     tokenizer_from: str = setting(
         "", "A SentencePiece file, a tokenizer.json or a model, whose tokenizer is used as it is."
@@ -74,6 +73,8 @@ class DataConfig(Group):
     weights: str = setting(
         "", "Mixes the comma-separated parts of data.train_text by these shares of tokens, as in 3:1."
     )
+    keep_overlap: bool = setting(False, "Also train on the examples that occur in the dev or test set.")
+    allow_misaligned: bool = _incidental(False, "Train on a corpus although its two sides look misaligned.")
 
     @property
     def shares(self) -> list[float]:
@@ -89,12 +90,6 @@ class DataConfig(Group):
     def check(self) -> None:
         if self.shares:  # One spelling, so that equal mixtures are equal configs.
             object.__setattr__(self, "weights", ":".join(part.strip() for part in re.split("[,:/]", self.weights)))
-
-    @staticmethod
-    def before_versions(stored: Mapping[str, Any]) -> dict[str, int]:
-        """Release 0.1 stored every field that it had, where a preset or a person gives a few."""
-        released = [field.name for field in dataclasses.fields(DataConfig)]
-        return {"data.text_version": 1} if stored.keys() >= {*released[: released.index("format")]} else {}
 
 
 @dataclasses.dataclass(frozen=True)

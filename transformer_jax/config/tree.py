@@ -67,7 +67,7 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         """Every field, and every setting of its components, by dotted name."""
-        return _dotted(self.to_dict())
+        return dotted(self.to_dict())
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         own = dict(self.model.settings + self.train.settings)
@@ -75,8 +75,12 @@ class Config:
 
     @classmethod
     def from_dict(cls, groups: Mapping[str, Mapping[str, Any]]) -> "Config":
-        """The inverse of `to_dict`. A field that is absent takes its default, or the value from before it existed."""
-        values = DataConfig.before_versions(groups.get("data", {})) | _dotted(groups)
+        """The inverse of `to_dict`. A field that is absent takes its default."""
+        return cls.from_flat(dotted(groups))
+
+    @classmethod
+    def from_flat(cls, values: Mapping[str, Any]) -> "Config":
+        """The inverse of `flat`."""
         return dataclasses.replace(cls().override(values), explicit=frozenset())
 
     def components(self) -> list[registry.Component]:
@@ -119,16 +123,23 @@ class Config:
         return max(1, self.train.batch_tokens // self.data.max_length)
 
 
-def _dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """What `Config.to_dict` gives, by dotted name."""
     fields = {f"{group}.{name}": value for group in GROUPS for name, value in groups.get(group, {}).items()}
-    for group in ("model", "train"):  # As `dataclasses.asdict` gives them.
-        fields |= dict(fields.pop(f"{group}.settings", ()))
     return fields | dict(groups.get("components", {}))
 
 
 def all_settings() -> dict[str, Setting]:
     """The fields, and the settings of every component that is registered by now."""
     return FIELDS | registry.settings_of()
+
+
+def current_defaults() -> dict[str, Any]:
+    """Of the fields and the built-in components. A plugin's defaults are a part of its code."""
+    own = {
+        flag: one for component in registry.every() if not component.plugin for flag, one in component.settings.items()
+    }
+    return {name: one.default for name, one in (FIELDS | own).items()}
 
 
 def setting_named(name: str) -> Setting:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.config.fields import require
 from transformer_jax.data import chat
-from transformer_jax.data.formats import kind_of, open_records
-from transformer_jax.data.tokenizers import Ids, Tokenizer, started
+from transformer_jax.data.readers.formats import kind_of, open_records
+from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer, started
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from transformer_jax.config.fields import require
-from transformer_jax.data.tokenizers import Tokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 
 Messages = Sequence[Mapping[str, Any]]

@@ -11,9 +11,9 @@ from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.data.answers import Exchange, exchanges, has_answers
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.downloads import fetch
-from transformer_jax.data.formats import check_options, columns_for, kind_of
-from transformer_jax.data.lines import is_stream, read_bytes, read_text
-from transformer_jax.data.reading import Reader, expand_parts, labels_of
+from transformer_jax.data.readers.formats import check_options, columns_for, kind_of
+from transformer_jax.data.readers.reader import Reader, expand_parts, labels_of
+from transformer_jax.data.readers.text import is_stream, read_bytes, read_text
 from transformer_jax.data.token_files import TokenFile, is_token_file
 from transformer_jax.errors import UserError
 from transformer_jax.files import sha256, to_path, whole_file, write_whole

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from transformer_jax.config import Config
-from transformer_jax.data.batches import Cursor, RowStream, laid_out, training_batches
+from transformer_jax.data.batching import Cursor, RowStream, laid_out, training_batches
 from transformer_jax.data.rows import Batch, Plan, Rows
 from transformer_jax.model.inputs import Sequences
 

@@ -6,13 +6,13 @@ import logging
 from etils import epath
 
 from transformer_jax.config import Config
+from transformer_jax.data.cache import cache_key, is_whole, open_cache, write_cache
 from transformer_jax.data.chat import template_of
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.summary import log_text
-from transformer_jax.data.token_cache import cache_key, is_whole, open_cache, write_cache
 from transformer_jax.data.token_files import is_token_file
-from transformer_jax.data.tokenizer_training import as_tokenizer, train_tokenizer
-from transformer_jax.data.tokenizers import Tokenizer, started
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer, started
+from transformer_jax.data.tokenizers.training import as_tokenizer, train_tokenizer
+from transformer_jax.data.validate import log_text
 from transformer_jax.errors import UserError
 from transformer_jax.files import write_whole
 

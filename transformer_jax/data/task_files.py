@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from transformer_jax.config import DataConfig
 from transformer_jax.config.fields import require
-from transformer_jax.data.formats import open_records
-from transformer_jax.data.reading import expand, expand_parts, labels_of
+from transformer_jax.data.readers.formats import open_records
+from transformer_jax.data.readers.reader import expand, expand_parts, labels_of
 
 _KEYS = {"choice": ("query", "choices", "gold"), "pair": ("sentence_good", "sentence_bad"), "last word": ("text",)}
 _REMEDY = "Give every record query, choices and gold; or sentence_good and sentence_bad; or text."

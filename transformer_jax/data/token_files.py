@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer_jax.config.fields import require
-from transformer_jax.data.tokenizers import Tokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import local_copy, to_path
 

@@ -9,7 +9,7 @@ import numpy as np
 from transformer_jax.config import ModelConfig
 from transformer_jax.errors import UserError
 from transformer_jax.model.inputs import Gates
-from transformer_jax.model.parameters import habits
+from transformer_jax.model.parameters import layer_info
 from transformer_jax.model.transformer import Ablation
 
 
@@ -21,7 +21,7 @@ def attention_depths(config: ModelConfig) -> dict[str, int]:
 
 
 def maskable_heads(config: ModelConfig, kind: str, layer: int) -> int:
-    heeds_gates = kind == "cross" or "gate_heads" in habits(config, kind, layer).asked
+    heeds_gates = kind == "cross" or "gate_heads" in layer_info(config, kind, layer).asked
     return config.layer(layer).num_heads * heeds_gates
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from transformer_jax.config.fields import require
 from transformer_jax.data import chat
-from transformer_jax.data.tokenizers import Ids, started
+from transformer_jax.data.tokenizers.tokenizer import Ids, started
 from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, bucket, by_length, compiled
 from transformer_jax.decoding.sampling import Sampling, discouraged, repeats, sample
 from transformer_jax.decoding.weights import Weights

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 import jax
 
 from transformer_jax.config import ParallelConfig
-from transformer_jax.data.tokenizers import start_id
+from transformer_jax.data.tokenizers.tokenizer import start_id
 from transformer_jax.decoding import drift
 from transformer_jax.decoding.gates import gates_without
 from transformer_jax.decoding.weights import Weights, in_8_bits, place
 from transformer_jax.errors import UserError
 from transformer_jax.model.caches import can_cache
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.ops.products import at_precision
+from transformer_jax.ops.matmul import at_precision
 from transformer_jax.parallel.devices import start
 from transformer_jax.parallel.hosts import share_out
 from transformer_jax.parallel.strategies import Strategy, choose_strategy

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding import beam, pool
 from transformer_jax.decoding.runtime import Runtime, bucket
 from transformer_jax.decoding.weights import Weights

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from transformer_jax.config import DecodeConfig
-from transformer_jax.data.reading import normalise
+from transformer_jax.data.readers.reader import normalise
 from transformer_jax.data.scripts import join_sentences, split_sentences
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding import beam
-from transformer_jax.decoding.notices import Notices
+from transformer_jax.decoding.line_warnings import Notices
 from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime
 from transformer_jax.decoding.scheduling import Found, Scheduler
 from transformer_jax.decoding.weights import Weights

@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from transformer_jax.config import ModelConfig
 from transformer_jax.model.parameters import Parameters, to_variables
 from transformer_jax.model.transformer import Ablation
-from transformer_jax.ops.rounding import COLLECTION, Rounded, rounded
+from transformer_jax.ops.quantization import COLLECTION, Rounded, rounded
 from transformer_jax.parallel.strategies import Strategy, spread
 
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from transformer_jax.data.reading import groups
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.readers.reader import groups
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime, bucket, compiled
 from transformer_jax.decoding.weights import Weights
 from transformer_jax.model.inputs import Sequences

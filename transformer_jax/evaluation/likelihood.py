@@ -10,9 +10,9 @@ from jaxtyping import Array
 from transformer_jax.config.fields import require
 from transformer_jax.data import answers
 from transformer_jax.data.answers import Exchange
-from transformer_jax.data.reading import normalise
-from transformer_jax.data.tokenizers import Ids, Tokenizer
-from transformer_jax.decoding.notices import Notices
+from transformer_jax.data.readers.reader import normalise
+from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer
+from transformer_jax.decoding.line_warnings import Notices
 from transformer_jax.decoding.runtime import Runtime, bucket, by_length, compiled
 from transformer_jax.decoding.translation import encode_sources, ended
 from transformer_jax.decoding.weights import Weights

@@ -13,7 +13,7 @@ from transformer_jax.data.answers import Exchange
 from transformer_jax.data.corpus import Example
 from transformer_jax.data.scripts import advise_bleu_tokenizer, suited_bleu_tokenizer
 from transformer_jax.data.token_files import TokenFile
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
 from transformer_jax.errors import UserError

@@ -12,7 +12,7 @@ import numpy as np
 from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.data.task_files import Question
-from transformer_jax.data.tokenizers import Tokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.evaluation.continuations import encode_requests, score_continuations
 from transformer_jax.evaluation.likelihood import perplexity

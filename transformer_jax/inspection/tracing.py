@@ -11,8 +11,8 @@ from flax.traverse_util import flatten_dict
 
 from transformer_jax.config import DecodeConfig
 from transformer_jax.config.fields import require
-from transformer_jax.data.reading import normalise
-from transformer_jax.data.tokenizers import Ids
+from transformer_jax.data.readers.reader import normalise
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.generation import encode_prompt
 from transformer_jax.decoding.runtime import Runtime, compiled
 from transformer_jax.decoding.translation import Translator, encode_sources

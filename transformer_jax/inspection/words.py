@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from transformer_jax.data.tokenizers import Tokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 
 def readable(tokenizer: Tokenizer, ids: Iterable[int]) -> list[str]:

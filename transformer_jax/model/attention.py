@@ -12,9 +12,9 @@ from transformer_jax.model.inputs import KeyValue, Stream
 from transformer_jax.model.projection import Projection
 from transformer_jax.ops import kernels
 from transformer_jax.ops.attention import attention_scores, attention_weights, merge_heads, mix_values, split_heads
+from transformer_jax.ops.blockwise_attention import Drop, dropout_by_block, recomputed
 from transformer_jax.ops.dropout import dropout
 from transformer_jax.ops.norms import soft_cap
-from transformer_jax.ops.recomputing import Drop, dropout_by_block, recomputed
 
 # From this many scores a head, the backward pass computes them again rather than keep those of every layer.
 _RECOMPUTE_FROM = 1024 * 1024

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.model.inputs import Cache, KeyValue, LayerCache, Memory
-from transformer_jax.model.parameters import habits
+from transformer_jax.model.parameters import layer_info
 
 
 def _kept(config: ModelConfig) -> list[LayerCache]:
-    return [habits(config, "decoder", number).cache for number in range(config.decoder_layers)]
+    return [layer_info(config, "decoder", number).cache for number in range(config.decoder_layers)]
 
 
 def can_cache(config: ModelConfig) -> bool:

@@ -22,7 +22,7 @@ Carry = tuple[Stream, Handed | None]
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Habits:
+class LayerInfo:
     """What a layer does with its context. It is learnt by tracing it, so no component has to declare it.
 
     Attributes:
@@ -69,5 +69,5 @@ class Layer(nn.Module):
                 'Where context.has_source, call components.CrossAttention(config, name="cross_attention") in it.',
             )
             shapes = jax.tree.map(lambda kept: jax.ShapeDtypeStruct(kept.shape, kept.dtype), record.cache)
-            self.sow("habits", "habits", Habits(shapes, frozenset(record.asked)))
+            self.sow("habits", "habits", LayerInfo(shapes, frozenset(record.asked)))
         return (x, None if handed is None else record.handed), None if own.cache is None else record.cache

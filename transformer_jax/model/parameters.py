@@ -16,7 +16,7 @@ import numpy as np
 from transformer_jax.config import ModelConfig, registry
 from transformer_jax.model.declarations import SURVEYING, Declaration, declaration_of, is_box
 from transformer_jax.model.inputs import Sequences
-from transformer_jax.model.layer import Habits
+from transformer_jax.model.layer import LayerInfo
 from transformer_jax.model.stack import scan_shape
 from transformer_jax.model.transformer import Transformer
 
@@ -67,7 +67,7 @@ def _traced(config: ModelConfig) -> tuple[Parameters, dict[str, Any]]:
     return jax.tree.map_with_path(one, variables["params"], is_leaf=is_box), variables["habits"]
 
 
-def habits(config: ModelConfig, stack: str, number: int) -> Habits:
+def layer_info(config: ModelConfig, stack: str, number: int) -> LayerInfo:
     """Of one layer."""
     return _traced(_scanned(config.layer(number)))[1][stack]["layers"]["habits"][0]
 

@@ -7,8 +7,8 @@ from transformer_jax.config import ModelConfig
 from transformer_jax.model.building import build, shaped_like
 from transformer_jax.model.declarations import declare, parameter
 from transformer_jax.model.initializers import matrix_initializer
-from transformer_jax.ops import rounding
-from transformer_jax.ops.products import inner_products
+from transformer_jax.ops import quantization
+from transformer_jax.ops.matmul import inner_products
 
 
 class Projection(nn.Module):
@@ -30,9 +30,9 @@ class Projection(nn.Module):
         initializer = matrix_initializer(config, self.path, self.axes[1] == "embed")
         kernel = parameter(self, "kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
         rows = x.reshape(-1, x.shape[-1])
-        small: rounding.Rounded | None = self.get_variable(rounding.COLLECTION, "kernel")
+        small: quantization.Rounded | None = self.get_variable(quantization.COLLECTION, "kernel")
         if small:
-            y = rounding.rounded_products(rows, small).astype(x.dtype)
+            y = quantization.rounded_products(rows, small).astype(x.dtype)
         else:
             y = inner_products(rows, kernel.astype(x.dtype).T, x.dtype)
         if config.adapter != "none":

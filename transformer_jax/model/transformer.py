@@ -12,7 +12,7 @@ from transformer_jax.model.declarations import declare
 from transformer_jax.model.initializers import table_initializer
 from transformer_jax.model.inputs import Cache, Gates, Memory, Sequences, Stream
 from transformer_jax.model.stack import Stack
-from transformer_jax.ops import rounding
+from transformer_jax.ops import quantization
 from transformer_jax.ops.dropout import RowKeys, fold
 from transformer_jax.ops.losses import Output, output_logits
 
@@ -125,7 +125,7 @@ class Transformer(nn.Module):
 
     def logits(self, hidden: Float[Array, "*shape d_model"]) -> Float[Array, "*shape vocab"]:
         name = "tokens" if self.config.tie_embeddings else "logits"
-        small: rounding.Rounded | None = self.get_variable(rounding.COLLECTION, name)
+        small: quantization.Rounded | None = self.get_variable(quantization.COLLECTION, name)
         return output_logits(hidden, self.output(), small)
 
     def early_logits(self, stream: Stream) -> Float[Array, "batch length vocab"]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from transformer_jax.ops.products import inner_products
+from transformer_jax.ops.matmul import inner_products
 
 
 def split_heads(x: Float[Array, "batch length heads*d"], heads: int) -> Float[Array, "batch heads length d"]:

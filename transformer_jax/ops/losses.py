@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.ops.matmul import inner_products
 from transformer_jax.ops.norms import soft_cap
-from transformer_jax.ops.products import inner_products
-from transformer_jax.ops.rounding import Rounded, rounded_products
+from transformer_jax.ops.quantization import Rounded, rounded_products
 
 # The output layer: a matrix [vocab d_model], and a bias [vocab] or None. A soft cap, if there is one, comes third.
 Output = tuple[Array, Array | None] | tuple[Array, Array | None, Array]

@@ -1,1 +1,1 @@
-"""Run folders, checkpoints, exports and Hugging Face folders."""
+"""Run folders, checkpoints and exports."""

@@ -35,7 +35,7 @@ class Damaged(UserError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class CheckpointInfo:
     """What a checkpoint knows beside its arrays.
 
     Attributes:
@@ -55,7 +55,7 @@ class Record:
         return hashlib.sha256(json.dumps(dataclasses.asdict(self), sort_keys=True).encode()).hexdigest()
 
 
-def best_of(records: list[Record]) -> Record | None:
+def best_of(records: list[CheckpointInfo]) -> CheckpointInfo | None:
     return min((r for r in records if r.dev_loss is not None), key=lambda r: r.dev_loss or 0, default=None)
 
 
@@ -70,19 +70,19 @@ class Checkpoints:
         # A bucket cannot rename a folder at once, so there Orbax writes in place and adds a marker last.
         return sorted(int(path.name) for path in paths if not is_remote(path) or (path / _MARKER).exists())
 
-    def record(self, step: int) -> Record:
+    def record(self, step: int) -> CheckpointInfo:
         path = self.folder / str(step)
         try:
             content = read_json(path / "record" / "record.json")
             digest = content.pop("sha256")
-            record = Record(**content)
+            record = CheckpointInfo(**content)
         except (UserError, KeyError, TypeError):
             raise Damaged(path, "its record cannot be read") from None
         if record.digest() != digest or record.step != step:
             raise Damaged(path, "its record does not match its checksum")
         return record
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[CheckpointInfo]:
         """Those that can be read, oldest first."""
         found = []
         for step in self.steps():
@@ -192,7 +192,7 @@ class Saver(Checkpoints):
             handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler())
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
 
-    def resume(self, like: dict[str, Any]) -> tuple[Record, dict[str, Any]]:
+    def resume(self, like: dict[str, Any]) -> tuple[CheckpointInfo, dict[str, Any]]:
         """The newest whole checkpoint. Damaged ones after it are set aside."""
         damaged: dict[int, Damaged] = {}
         for step in reversed(on_leader(self.steps)):
@@ -220,7 +220,7 @@ class Saver(Checkpoints):
             if unmarked or ".orbax-checkpoint-tmp" in path.name or path.name.endswith(".partial"):
                 path.rmtree()
 
-    def save(self, record: Record, items: dict[str, Any]) -> None:
+    def save(self, record: CheckpointInfo, items: dict[str, Any]) -> None:
         """Returns once the arrays are off the devices. The files are written in the background."""
         self.wait()
         arrays, checksums = {item: _storable(tree) for item, tree in items.items()}, {}

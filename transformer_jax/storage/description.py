@@ -9,15 +9,16 @@ from etils import epath
 
 from transformer_jax import __version__
 from transformer_jax.config import Config, TrainConfig
+from transformer_jax.config.migrations import FORMAT_VERSION, defaults_of, stored_config
 from transformer_jax.config.resolving import Resolved
-from transformer_jax.data.tokenizers import KINDS, Tokenizer
+from transformer_jax.config.tree import current_defaults
+from transformer_jax.data.tokenizers.tokenizer import KINDS, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json, write_json, write_whole
 from transformer_jax.model.parameters import Parameters
 from transformer_jax.storage.provenance import require_built_ins, require_plugins
 
-FORMAT_VERSION = 2
-_SINCE_FORMAT_2 = ("preset", "overrides", "plugins", "code")
+_HISTORY = ("preset", "overrides", "plugins", "code")  # Format 1 has none of these.
 # These hold for one command. They must not come back with a loaded model's config, nor need a tracker's plugin.
 _OF_ONE_COMMAND = {"train.allow_changed_plugins": False, "train.trackers": TrainConfig.trackers}
 _RESTORE = "Restore the file from a copy."
@@ -37,7 +38,7 @@ class Description:
 
     Attributes:
       corpus: a hash of the content behind each file field that was trained on.
-      adopted, preset, overrides: how the config came about, as in `Resolved`.
+      adopted, preset, overrides, defaults: how the config came about, as in `Resolved`.
       plugins: the users' code that the config needs, as `keep_plugins` describes it.
       code: for each stretch of training, the versions, the commit and the plugins that did it.
     """
@@ -51,10 +52,11 @@ class Description:
     overrides: dict[str, Any] | None = None
     plugins: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     code: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    defaults: dict[str, Any] = dataclasses.field(default_factory=current_defaults)
 
     @property
     def resolved(self) -> Resolved:
-        return Resolved(self.config, self.preset, self.overrides, self.adopted)
+        return Resolved(self.config, self.preset, self.overrides, self.adopted, self.defaults)
 
     def write(self, folder: epath.Path) -> None:
         """Writes the files that differ. `config.json` goes first, since it marks the folder as this project's."""
@@ -66,7 +68,8 @@ class Description:
             "tokenizer": self.tokenizer.spec() | {"sha256": self.tokenizer.fingerprint()},
             "corpus": self.corpus,
             "adopted": self.adopted,
-            **{name: getattr(self, name) for name in _SINCE_FORMAT_2},
+            **{name: getattr(self, name) for name in _HISTORY},
+            "defaults": self.defaults,
         }
         if not (folder / "config.json").exists() or read_json(folder / "config.json") != content:
             write_json(folder / "config.json", content)
@@ -120,7 +123,8 @@ def read_description(folder: epath.Path) -> Description:
     tokenizer = read_tokenizer_of(folder)
     with _reading(folder) as content:
         require_plugins(content.get("plugins", []), folder)
-        newer = {name: content[name] for name in _SINCE_FORMAT_2 if name in content}
-        config = Config.from_dict(content)
+        newer = {name: content[name] for name in _HISTORY if name in content}
+        newer["defaults"] = defaults_of(content)
+        config = stored_config(content, newer["defaults"])
         require_built_ins(config.components(), content.get("plugins", []), folder)
         return Description(content["kind"], config, tokenizer, content["corpus"], content["adopted"], **newer)

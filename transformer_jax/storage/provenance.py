@@ -20,7 +20,7 @@ from transformer_jax.files import is_remote, read_json, sha256, write_whole
 
 logger = logging.getLogger(__name__)
 
-Record = dict[str, Any]
+PluginCopy = dict[str, Any]
 
 _PACKAGE = pathlib.Path(__file__).resolve().parents[1]
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "sacrebleu", "sentencepiece")
@@ -51,7 +51,7 @@ def _installed_commit() -> str | None:
 
 
 @functools.cache
-def code_record() -> Record:
+def code_record() -> dict[str, Any]:
     """`package` is a hash of the source, which tells versions apart where there is no commit."""
     sources = b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
     return {
@@ -61,7 +61,7 @@ def code_record() -> Record:
     }
 
 
-def keep_plugins(components: Iterable[registry.Component], folder: epath.Path) -> list[Record]:
+def keep_plugins(components: Iterable[registry.Component], folder: epath.Path) -> list[PluginCopy]:
     """Copies the code of these components, as it was imported, to `plugins/HASH/`. Returns what describes it."""
     owners: dict[Plugin, list[list[str]]] = {}
     for component in components:
@@ -78,7 +78,7 @@ def keep_plugins(components: Iterable[registry.Component], folder: epath.Path) -
     return records
 
 
-def _flag(record: Record, folder: epath.Path) -> str:
+def _flag(record: PluginCopy, folder: epath.Path) -> str:
     """The user's own file if it is still as it was, or else the folder's copy."""
     spec, original = record["spec"], next(iter(record["files"].values()))
     is_module = spec and not spec.startswith("/")
@@ -86,7 +86,7 @@ def _flag(record: Record, folder: epath.Path) -> str:
     return shlex.quote(f"--plugin={spec if is_module or is_there else folder / record['copy']}")
 
 
-def require_plugins(records: list[Record], folder: epath.Path) -> None:
+def require_plugins(records: list[PluginCopy], folder: epath.Path) -> None:
     plugged = [[one.kind, one.name] for one in registry.every() if one.plugin]
     missing = [record for record in records if not all(one in plugged for one in record["components"])]
     if missing:
@@ -99,7 +99,7 @@ def require_plugins(records: list[Record], folder: epath.Path) -> None:
         )
 
 
-def require_built_ins(components: Iterable[registry.Component], records: list[Record], folder: epath.Path) -> None:
+def require_built_ins(components: Iterable[registry.Component], records: list[PluginCopy], folder: epath.Path) -> None:
     """A plugin may have taken the name of a built-in component that the folder was trained with."""
     for one in components:
         if one.plugin and not any([one.kind, one.name] in record["components"] for record in records):
@@ -109,7 +109,7 @@ def require_built_ins(components: Iterable[registry.Component], records: list[Re
             )
 
 
-def changed_plugins(records: list[Record]) -> list[Record]:
+def changed_plugins(records: list[PluginCopy]) -> list[PluginCopy]:
     """Those whose components are now registered from other code."""
 
     def is_same(kind: str, name: str, digest: str) -> bool:
@@ -119,10 +119,10 @@ def changed_plugins(records: list[Record]) -> list[Record]:
     return [one for one in records if not all(is_same(kind, name, one["sha256"]) for kind, name in one["components"])]
 
 
-def describe_changed(records: list[Record], folder: epath.Path) -> str:
+def describe_changed(records: list[PluginCopy], folder: epath.Path) -> str:
     return " ".join(f"{next(iter(one['files']))} differs from its copy, {folder / one['copy']}." for one in records)
 
 
-def warn_of_changed_plugins(records: list[Record], folder: epath.Path) -> None:
+def warn_of_changed_plugins(records: list[PluginCopy], folder: epath.Path) -> None:
     if changed := changed_plugins(records):
         logger.warning(f"The plugin code has changed since training: {describe_changed(changed, folder)}")

@@ -7,12 +7,12 @@ from transformer_jax.config import fields
 from transformer_jax.config.fields import Affects, require
 from transformer_jax.config.tree import differences, setting_named
 from transformer_jax.files import to_path
+from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import count_parameters
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Description, kind_of, read_description
 from transformer_jax.studies import formats, prose, wording
-from transformer_jax.training.costs import flops_per_token
-from transformer_jax.training.metrics import read_metrics
+from transformer_jax.training.logging.metrics import read_metrics
 
 _SCORES = {
     "dev_loss": ("Dev loss ↓", ".4f"),

@@ -9,7 +9,7 @@ from transformer_jax.files import write_json
 from transformer_jax.studies.arms import Arm, Run
 from transformer_jax.studies.folder import Stored
 from transformer_jax.studies.results import read_or_nothing
-from transformer_jax.training.metrics import read_metrics, series
+from transformer_jax.training.logging.metrics import read_metrics, series
 
 
 def _differ(old: Config, new: Config, least: Affects, most: Affects) -> bool:

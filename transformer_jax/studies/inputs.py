@@ -13,13 +13,13 @@ from transformer_jax.config.resolving import resolve
 from transformer_jax.config.run import FILE_FIELDS
 from transformer_jax.data import answers
 from transformer_jax.data.answers import Exchange
+from transformer_jax.data.cache import open_cache, parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.downloads import DOWNLOADS, fetch
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
-from transformer_jax.data.reading import expand
+from transformer_jax.data.readers.reader import expand
 from transformer_jax.data.scripts import advise_bleu_tokenizer, suited_bleu_tokenizer
 from transformer_jax.data.task_files import read_task
-from transformer_jax.data.token_cache import open_cache, parts_of
 from transformer_jax.data.token_files import TokenFile, is_token_file
 from transformer_jax.errors import UserError
 from transformer_jax.evaluation.reports import bleu_metric
@@ -28,7 +28,7 @@ from transformer_jax.files import sha256, to_path
 from transformer_jax.model.parameters import flatten
 from transformer_jax.storage.description import Bundle
 from transformer_jax.studies.arms import Inputs, digest
-from transformer_jax.training.starting import given_tokenizer, load_start
+from transformer_jax.training.init_from import given_tokenizer, load_start
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from transformer_jax.evaluation.reports import score_examples, translation_score
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.evaluation.tasks import answer, asked
 from transformer_jax.files import write_whole
-from transformer_jax.storage.loading import load_bundle
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.studies.inputs import scored_pairs
 
 Pairs = list[tuple[str, str]]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from transformer_jax.parallel.chips import chip_of
 from transformer_jax.studies import formats, hardware, prose, wording
 from transformer_jax.studies.arms import Run
 from transformer_jax.studies.design import label
@@ -12,7 +13,6 @@ from transformer_jax.studies.planner import Plan, ResultOf, plan_study
 from transformer_jax.studies.progress import duration
 from transformer_jax.studies.runner import default_jobs
 from transformer_jax.studies.survey import Survey
-from transformer_jax.training.costs import chip_of
 
 _SHARE_OF_PEAK, _COMPILING_SECONDS = 0.35, 30
 

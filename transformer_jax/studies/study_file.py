@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformer_jax.config.fields import as_text, require
-from transformer_jax.data.lines import read_text
+from transformer_jax.data.readers.text import read_text
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.files import to_path
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from transformer_jax.config.migrations import FORMAT_VERSION
 from transformer_jax.config.resolving import overrides_of
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.model.parameters import count_active_parameters
-from transformer_jax.storage.description import FORMAT_VERSION
 from transformer_jax.studies import scaling, tuning, verdicts
 from transformer_jax.studies.arms import Run, plugins_of
 from transformer_jax.studies.design import Study
@@ -18,7 +18,7 @@ from transformer_jax.studies.planner import Plan, Result, ResultOf, plan_study
 from transformer_jax.studies.results import Results
 from transformer_jax.studies.survey import Survey, components_of
 from transformer_jax.studies.verdicts import Outcome
-from transformer_jax.training.metrics import read_metrics, series
+from transformer_jax.training.logging.metrics import read_metrics, series
 
 Report = dict[str, Any]
 Row = dict[str, Any]

@@ -13,12 +13,12 @@ from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import setting_named
 from transformer_jax.errors import UserError
 from transformer_jax.evaluation.statistics import metric_named
+from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import count_parameters
 from transformer_jax.studies import budgets
 from transformer_jax.studies.arms import Arm, Grid, Inputs
 from transformer_jax.studies.design import Changes, Study, Variant
 from transformer_jax.studies.twins import Twin, without_twins
-from transformer_jax.training.costs import flops_per_token
 
 logger = logging.getLogger(__name__)
 

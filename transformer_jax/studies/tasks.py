@@ -19,6 +19,7 @@ from transformer_jax.config.fields import require
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.errors import Diverged
 from transformer_jax.files import to_path, write_json
+from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import count_parameters
 from transformer_jax.parallel.devices import usable_cores
 from transformer_jax.storage.checkpoints import Checkpoints
@@ -30,10 +31,9 @@ from transformer_jax.studies.measuring import measure
 from transformer_jax.studies.planner import Result
 from transformer_jax.studies.results import read_or_nothing
 from transformer_jax.training import loop
-from transformer_jax.training.costs import flops_per_token
-from transformer_jax.training.job import run_training
-from transformer_jax.training.metrics import read_metrics, series
-from transformer_jax.training.starting import load_start
+from transformer_jax.training.init_from import load_start
+from transformer_jax.training.logging.metrics import read_metrics, series
+from transformer_jax.training.train import run_training
 
 logger = logging.getLogger(__name__)
 

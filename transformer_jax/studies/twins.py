@@ -6,9 +6,9 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import Affects
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import differences, setting_named
+from transformer_jax.model.flops import program_digest
 from transformer_jax.studies.arms import Arm, digest
 from transformer_jax.studies.design import Changes, Study
-from transformer_jax.training.costs import program_digest
 
 _READ_BY_DECODING = ("model.start_token", "model.max_positions")  # So a forward pass does not show them.
 

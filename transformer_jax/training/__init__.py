@@ -1,1 +1,1 @@
-"""The optimizer, the pure train step, the loop around it, and its plan."""
+"""The optimizer, the pure train step, and the loop around it."""

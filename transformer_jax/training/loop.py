@@ -15,16 +15,17 @@ import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.data.batches import prefetch
+from transformer_jax.data.batching import prefetch
 from transformer_jax.data.mixture import Mixture
 from transformer_jax.errors import Diverged, Stopped
+from transformer_jax.model.flops import flops_per_token
+from transformer_jax.parallel.chips import chip_of
 from transformer_jax.parallel.hosts import is_leader, on_leader
 from transformer_jax.parallel.strategies import Strategy
-from transformer_jax.storage.checkpoints import Record, Saver, best_of, diverged
-from transformer_jax.training.costs import chip_of, flops_per_token
-from transformer_jax.training.diagnostics import History
-from transformer_jax.training.metrics import MetricLog, Row
-from transformer_jax.training.progress import ProgressReport
+from transformer_jax.storage.checkpoints import CheckpointInfo, Saver, best_of, diverged
+from transformer_jax.training.logging.diagnostics import History
+from transformer_jax.training.logging.metrics import MetricLog, Row
+from transformer_jax.training.logging.progress import ProgressReport
 from transformer_jax.training.step import Steps, TrainState, programs
 from transformer_jax.training.validation import Validation
 
@@ -117,7 +118,7 @@ class Loop:
     saver: Saver
     stop: threading.Event
 
-    def run(self, state: TrainState, start: Record) -> None:
+    def run(self, state: TrainState, start: CheckpointInfo) -> None:
         """Trains from `start` to the last step, or raises `Stopped` with a checkpoint saved."""
         config, strategy = self.config, self.strategy
         train_step = programs(self.steps, strategy).train
@@ -171,7 +172,7 @@ class Loop:
                 monitor.log.flush()
                 if due(train.eval_every) and not _watchers:  # A study draws its own, and a plot takes a second.
                     monitor.log.plot()
-            record = Record(
+            record = CheckpointInfo(
                 step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss
             )
             items = {"parameters": state.parameters, "optimizer": state.optimizer}

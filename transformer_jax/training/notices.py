@@ -6,9 +6,9 @@ from collections.abc import Container
 from transformer_jax.config import Config
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import FIELDS
-from transformer_jax.model.parameters import habits
+from transformer_jax.model.parameters import layer_info
 from transformer_jax.model.positions import acts_by
-from transformer_jax.training.optimizers import learning_rate
+from transformer_jax.training.optimizer import learning_rate
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def unheeded(config: Config) -> list[str]:
     for number, layer in enumerate(config.model.layers[: config.model.decoder_layers]):
         wanted = {part: f"model.positions={layer.positions}" for part in ("rotate", "bias") if acts_by(part, layer)}
         wanted |= {"mask": f"model.window={layer.window}"} if layer.window else {}
-        for part in wanted.keys() - habits(config.model, "decoder", number).asked:
+        for part in wanted.keys() - layer_info(config.model, "decoder", number).asked:
             found[
                 f"{wanted[part]} has no effect on the attention {layer.attention}, which never uses context.{part}."
             ] = 0

@@ -15,10 +15,10 @@ from jaxtyping import Array, Int
 from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import Affects
 from transformer_jax.config.tree import setting_named
-from transformer_jax.data.batches import row_layout
+from transformer_jax.data.batching import row_layout
 from transformer_jax.data.rows import Batch
 from transformer_jax.errors import UserError
-from transformer_jax.model.fusing import kernel_obstacle
+from transformer_jax.model.kernels import kernel_obstacle
 from transformer_jax.model.parameters import (
     Parameters,
     flatten,
@@ -30,11 +30,12 @@ from transformer_jax.model.parameters import (
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.dropout import row_keys
 from transformer_jax.ops.losses import Output, output_logits, token_log_probabilities
-from transformer_jax.ops.products import at_precision
+from transformer_jax.ops.matmul import at_precision
 from transformer_jax.parallel.strategies import Pmap, Strategy
-from transformer_jax.training import diagnostics, sown
+from transformer_jax.training import auxiliary
 from transformer_jax.training.freezing import Trained
-from transformer_jax.training.optimizers import Recipe, call_chosen, learning_rate, make_optimizer, recipe_of
+from transformer_jax.training.logging import diagnostics
+from transformer_jax.training.optimizer import Recipe, call_chosen, learning_rate, make_optimizer, recipe_of
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ class Steps:
         def run(model: Transformer) -> tuple[Array, Output]:
             return model.hidden(batch.target, batch.source, rng), model.output()
 
-        wanted = sown.COLLECTIONS + ["diagnostics"] * (self.config.train.log_layers and rng is not None)
+        wanted = auxiliary.COLLECTIONS + ["diagnostics"] * (self.config.train.log_layers and rng is not None)
         return Transformer(self.config.model).apply(variables, method=run, mutable=wanted)
 
     def _objective(self, hidden: Array, output: Output, labels: Array, weights: Array) -> Array:
@@ -171,7 +172,7 @@ class Steps:
             variables = split(trained.put_into(parameters, free)) if trained.masks else free
             (hidden, output), collections = self._forward(variables, micro, rng)
             layers = diagnostics.collect(collections.pop("diagnostics", {}), weights, self.config.model)
-            extras = sown.collect(collections, weights)
+            extras = auxiliary.collect(collections, weights)
             value = self._objective(hidden, output, jnp.maximum(micro.labels, 0), weights["learnt"])
             value += sum(extra for name, extra in extras.items() if name.startswith("losses/"))
             return value, ({"loss": value, **extras}, layers)

@@ -22,7 +22,7 @@ from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.lock import locked
 from transformer_jax.storage.provenance import changed_plugins, code_record, describe_changed, keep_plugins
-from transformer_jax.training.starting import given_tokenizer
+from transformer_jax.training.init_from import given_tokenizer
 
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "curves.png", "tokenizer.model", "tokenizer.json", "vocab.json")
 

@@ -1,0 +1,89 @@
+"""Global batches, planned alike on every host. A host builds only the arrays of its own rows."""
+
+import concurrent.futures
+from collections.abc import Generator, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from transformer_jax.data.readers.reader import groups
+from transformer_jax.data.rows import Batch, Plan, Rows
+from transformer_jax.model.inputs import Sequences
+
+T = TypeVar("T")
+
+
+class Cursor(NamedTuple):
+    """The next row to train on. This is all the state that the data has."""
+
+    epoch: int = 0
+    window: int = 0
+    row: int = 0
+
+
+def row_layout(batch_rows: int, shards: int, most_rows: int) -> np.ndarray:
+    """Row numbers as [shards, micro-batches, rows]. Numbers from `batch_rows` on stand for empty rows.
+
+    >>> row_layout(7, shards=2, most_rows=2).tolist()
+    [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]
+    """
+    per_shard = -(-batch_rows // shards)
+    largest = min(most_rows, per_shard)
+    # The size that wastes the fewest rows, among those not far below the limit.
+    rows = min(range(largest, largest // 2, -1), key=lambda size: -per_shard % size)
+    return np.arange(shards * -(-per_shard // rows) * rows, dtype=np.int32).reshape(shards, -1, rows)
+
+
+def laid_out(source: Sequences | None, target: Sequences, labels: np.ndarray, layout: np.ndarray) -> Batch:
+    def shaped(sequences: Sequences) -> Sequences:
+        return Sequences(*(array.reshape(*layout.shape, -1) for array in sequences))
+
+    return Batch(source and shaped(source), shaped(target), labels.reshape(*layout.shape, -1), layout)
+
+
+def _build(rows: Rows, plans: list[Plan], layout: np.ndarray) -> Batch:
+    return laid_out(*rows.fill([plans[row] if row < len(plans) else [] for row in layout.flat]), layout)
+
+
+class RowStream:
+    """The plans of rows without end, from a cursor on."""
+
+    def __init__(self, rows: Rows, seed: int, cursor: Cursor) -> None:
+        self._rows, self._seed, self.cursor = rows, seed, cursor
+        self._plans = rows.plan(seed, cursor.epoch, cursor.window)
+
+    def take(self, count: int) -> list[Plan]:
+        (epoch, window, row), taken = self.cursor, list[Plan]()
+        while len(taken) < count:
+            if row >= len(self._plans):
+                epoch, window, row = (epoch, window + 1, 0) if window + 1 < self._rows.windows else (epoch + 1, 0, 0)
+                self._plans = self._rows.plan(self._seed, epoch, window)
+            more = self._plans[row : row + count - len(taken)]
+            taken += more
+            row += len(more)
+        self.cursor = Cursor(epoch, window, row)
+        return taken
+
+
+def training_batches(
+    rows: Rows, seed: int, cursor: Cursor, batch_rows: int, layout: np.ndarray
+) -> Iterator[tuple[Batch, Cursor]]:
+    """Batches without end from `cursor` on, each with the cursor after it. `layout` is this host's part."""
+    stream = RowStream(rows, seed, cursor)
+    while True:
+        yield _build(rows, stream.take(batch_rows), layout), stream.cursor
+
+
+def evaluation_batches(rows: Rows, batch_rows: int, layout: np.ndarray) -> Iterator[Batch]:
+    """Every example exactly once. All hosts get the same number of batches."""
+    plans = (plan for window in range(rows.windows) for plan in rows.plan(None, 0, window))
+    return (_build(rows, group, layout) for group in groups(plans, batch_rows))
+
+
+def prefetch(items: Iterator[T], depth: int = 2) -> Generator[T]:
+    """The items of an endless iterator, made ahead of time on another thread."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pending = [pool.submit(next, items) for _ in range(depth)]
+        while True:
+            pending.append(pool.submit(next, items))
+            yield pending.pop(0).result()

@@ -1,0 +1,61 @@
+"""Warnings about single lines, where a translation or a score has lost something."""
+
+import collections
+import logging
+from collections.abc import Iterable, Sequence
+
+from transformer_jax.data.scripts import listed, split_sentences, text_size
+from transformer_jax.data.tokenizers.tokenizer import UNKNOWN_MARK, Ids, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_TOLD_IN_FULL = 10
+
+
+class Notices:
+    """Tells the first few of each kind in full, and then only their lines."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._further: dict[str, list[int]] = collections.defaultdict(list)
+
+    def add(self, line: int, kind: str, details: str) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] <= _TOLD_IN_FULL:
+            logger.warning(f"Line {line}: {kind}{details}")
+        else:
+            self._further[kind].append(line)
+
+    def flush(self) -> None:
+        for kind, lines in self._further.items():
+            logger.warning(f"Also on lines {', '.join(map(str, dict.fromkeys(lines)))}: {kind}.")
+        self._further.clear()
+
+    def check_input(self, lines: Iterable[int], texts: Sequence[str], encoded: Sequence[Ids], source: bool) -> None:
+        tokenizer = self._tokenizer
+        for line, text, ids in zip(lines, texts, encoded, strict=False):
+            if not tokenizer.stand_in_ids.isdisjoint(ids) and (lacking := tokenizer.lacking(text, source)):
+                kind = f"the {'source' if source else 'target'} has characters unknown to the model's tokenizer"
+                self.add(line, kind, f": {listed(lacking)}")
+
+    def check_output(self, line: int, ids: Ids, limit: int, keeps_special: bool) -> None:
+        tokenizer = self._tokenizer
+        if len(ids) == limit:
+            self.add(line, "the translation ends at its limit", f" of {limit} tokens.")
+        if tokenizer.unknown_id in ids:
+            self.add(line, "the translation needs characters that the tokenizer lacks", f". {UNKNOWN_MARK} marks them.")
+        if not keeps_special and (special := [token for token in ids if token in tokenizer.special_ids]):
+            first = tokenizer.piece(special[0]).decode(errors="replace")
+            self.add(line, "special tokens are left out", f", such as {first}. --keep_special_tokens shows them.")
+
+    def check_length(self, line: int, source: str, translation: str, language: str, was_split: bool) -> None:
+        """A model that was trained on single sentences often stops after the first."""
+        share = text_size(translation) / text_size(source)
+        if share >= 0.7 or (translation and text_size(source) < 20):
+            return
+        sentences = len(split_sentences(source, language))
+        if share < 0.35 or sentences > max(1, len(split_sentences(translation, language))):
+            remedy = f" The line has {sentences} sentences: try --split_sentences." * (sentences > 1 and not was_split)
+            details = f", {len(translation)} characters for {len(source)}.{remedy}"
+            self.add(line, "the translation is far shorter than its source", details)

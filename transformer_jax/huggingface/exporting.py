@@ -1,0 +1,133 @@
+"""A model as a folder that Transformers loads, if one of the families can express it."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.config import Config, DataConfig, ModelConfig
+from transformer_jax.config.fields import Affects, join_pattern, require
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.tree import setting_named
+from transformer_jax.data.tokenizers.tokenizer import start_id
+from transformer_jax.errors import UserError
+from transformer_jax.files import PathLike, write_json, write_whole
+from transformer_jax.huggingface.family import Settings
+from transformer_jax.huggingface.generation_config import generation_settings, ids_of
+from transformer_jax.huggingface.tokenizer_classes import cuts_like_qwen2
+from transformer_jax.huggingface.tokenizer_files import tokenizer_files
+from transformer_jax.huggingface.weights import FAMILIES, to_tensors
+from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
+from transformer_jax.storage.description import Bundle
+from transformer_jax.storage.native import whole_folder, write_tensors
+
+logger = logging.getLogger(__name__)
+
+# An export states these by itself, whatever the family.
+_STATED = {"model.start_token", "model.max_positions"}
+_MAY_VARY = ("window", "positions")  # From layer to layer, in some families.
+
+
+def _meaning(config: ModelConfig) -> dict[str, Any]:
+    """The settings that bear on what the weights compute, by their flags."""
+    values = {f"model.{name}": value for name, value in config.spelt_out().items()} | dict(config.settings)
+    layers = [config.layer(number) for number in range(config.decoder_layers)]
+    values |= {f"model.{name}": join_pattern([getattr(one, name) for one in layers]) for name in _MAY_VARY}
+    unused = _STATED | idle_settings(Config(config, DataConfig(max_length=2))).keys()
+    return {n: x for n, x in values.items() if n not in unused and setting_named(n).affects == Affects.FUNCTION}
+
+
+def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
+    """The same function with split sinusoids and an output bias: the features of the stream are renumbered."""
+    leaves, renumbered = flatten(parameters), dataclasses.replace(config, sinusoid_layout="split", output_bias=True)
+    leaves.setdefault("bias", np.zeros(config.vocab_size, np.float32))
+    if config.sinusoid_layout == "interleaved":
+        order = np.r_[0 : config.d_model : 2, 1 : config.d_model : 2]
+        for name, leaf in leaves.items():
+            module, _, kind = name.rpartition("/")
+            if name in ("tokens", "logits") or module.endswith(("_norm", "output", "down")):
+                leaves[name] = leaf[..., order]
+            elif kind == "kernel":
+                leaves[name] = leaf[..., order, :]
+    return renumbered, unflatten(leaves, parameter_shapes(renumbered))
+
+
+def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
+    """The family's nearest config.json, and the fields that it gets wrong."""
+    tied = config.tie_embeddings or kind == "marian"
+    typical = next((layer for layer in config.layers if layer.positions != "none"), config.layer(0))
+    settings = FAMILIES[kind].write(typical) | FAMILIES[kind].write_layers(config)
+    settings |= {"vocab_size": config.vocab_size, "tie_word_embeddings": tied}
+    ours = _meaning(config)
+    fields: Settings = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
+    obstacles = []
+    if (
+        kind not in ("t5", "qwen2", "qwen3") and config.d_model % config.num_heads
+    ):  # Transformers refuses such a Llama, whatever its head_dim.
+        obstacles.append("model.num_heads, which does not divide model.d_model")
+        fields = {"d_k": config.key_size, "d_v": config.value_size} | fields
+    fields["tie_embeddings"] = tied
+    theirs = _meaning(ModelConfig(**fields))
+    obstacles += [f"{name}={ours[name]}" for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    return settings, obstacles
+
+
+def _require_plain(config: ModelConfig) -> None:
+    """A family's layers are alike in all but a few fields, and none can run a plugin's code."""
+    obstacles = [f"the plugin's model.{one.kind}={one.name}" for one in config.components() if one.plugin]
+    for name, pattern in config.patterns.items():
+        if name not in _MAY_VARY or config.has_encoder:
+            obstacles.append(f"the pattern {name if '.' in name else f'model.{name}'}={join_pattern(pattern)}")
+    if obstacles:
+        raise UserError(f"No Hugging Face family can have {', '.join(obstacles)}.", "Use --format=native.")
+
+
+def _choose(config: ModelConfig) -> tuple[str, Settings]:
+    _require_plain(config)
+    as_marian = dataclasses.replace(config, sinusoid_layout="split", output_bias=True)
+    translators = {"marian": as_marian, "t5": config}
+    options = translators if config.has_encoder else {kind: config for kind in FAMILIES if kind not in translators}
+    tried = {}
+    for kind, variant in options.items():
+        with contextlib.suppress(UserError):  # Its nearest config.json is not even valid.
+            tried[kind] = _settings(kind, variant)
+    require(tried, "No Hugging Face family can have this model's sizes.", "Use --format=native.")
+    kind = min(tried, key=lambda kind: len(tried[kind][1]))
+    settings, obstacles = tried[kind]
+    if obstacles:
+        raise UserError(
+            f"No Hugging Face family expresses this model. The nearest, {kind}, cannot have {', '.join(obstacles)}.",
+            "Use --format=native.",
+        )
+    return kind, settings
+
+
+def export_huggingface(bundle: Bundle, path: PathLike) -> None:
+    config, tokenizer, parameters = bundle
+    kind, settings = _choose(config.model)
+    model, parameters = _as_marian(config.model, parameters) if kind == "marian" else (config.model, parameters)
+    start, end = start_id(config, tokenizer), tokenizer.end_id
+    generation = generation_settings(config, tokenizer)
+    own_padding = ids_of(generation, "pad_token_id", tokenizer.size)
+    padding = min(own_padding or tokenizer.banned_ids, default=start if model.has_encoder else end)
+    ids = {
+        "decoder_start_token_id" if model.has_encoder else "bos_token_id": start,
+        "eos_token_id": list(tokenizer.end_ids) if tokenizer.other_end_ids else end,
+        "pad_token_id": padding,
+    }
+    own = {"max_length": config.data.max_length, "decode": dataclasses.asdict(config.decode)}
+    header = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "transformer_jax": own}
+    files = tokenizer_files(tokenizer, kind, start, padding, config.decode.start_prompts)
+    if kind == "qwen2" and not cuts_like_qwen2(files["tokenizer.json"]):
+        logger.warning(
+            "For a qwen2 model, AutoTokenizer applies Qwen's rules for cutting text, which are not this model's. "
+            "Load its tokenizer with PreTrainedTokenizerFast.from_pretrained."
+        )
+    with whole_folder(path) as folder:
+        write_json(folder / "config.json", header | settings | ids)
+        write_json(folder / "generation_config.json", generation | ids)
+        write_tensors(folder / "model.safetensors", to_tensors(parameters, FAMILIES[kind], model), {"format": "pt"})
+        for name, content in files.items():
+            write_whole(folder / name, content)

@@ -1,0 +1,73 @@
+"""What a model costs in arithmetic."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+
+from transformer_jax.config import Config, ModelConfig, registry
+from transformer_jax.model.inputs import Sequences
+from transformer_jax.model.parameters import declarations, flatten, init_parameters, parameter_shapes, to_variables
+from transformer_jax.model.transformer import Transformer
+
+
+def _multiply_adds(jaxpr: Any) -> int:
+    """Of the matrix products and convolutions in a traced program. A loop of unknown length counts once."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name, given = equation.primitive.name, equation.params
+        if name in ("dot_general", "ragged_dot_general"):
+            numbers = given.get("dimension_numbers") or given["ragged_dot_dimension_numbers"].dot_dimension_numbers
+            summed = math.prod(equation.invars[0].aval.shape[axis] for axis in numbers[0][0])
+            total += equation.outvars[0].aval.size * summed
+        elif name == "conv_general_dilated":
+            kernel = equation.invars[1].aval
+            total += equation.outvars[0].aval.size * kernel.size // kernel.shape[given["dimension_numbers"].rhs_spec[0]]
+        elif inner := [_multiply_adds(part) for part in jaxprs_in_params(given)]:
+            # Of the branches for each platform, the last is the plain one.
+            count = inner[-1] if given.get("branches_platforms") else max(inner) if name == "cond" else sum(inner)
+            total += count * given.get("length", 1)
+    return total
+
+
+def _traced_forward(model: ModelConfig, length: int, training: bool) -> Any:
+    model = dataclasses.replace(model, scan_layers=True, remat=False, attention_kernel="xla")
+
+    def run(bound: Transformer, row: Sequences, rng: Any) -> Any:
+        return bound.logits(bound.hidden(row, row if model.has_encoder else None, rng if training else None))
+
+    def forward(parameters: Any, *inputs: Any) -> Any:
+        return Transformer(model).apply(to_variables(parameters, model), *inputs, method=run, mutable=["losses"])
+
+    row = Sequences(*[jax.ShapeDtypeStruct((1, length), np.int32)] * 3)
+    return jax.make_jaxpr(forward)(parameter_shapes(model), row, jax.ShapeDtypeStruct((1, 2), np.uint32))
+
+
+@functools.cache
+def _flops_per_token(model: ModelConfig, length: int) -> int:
+    return 6 * _multiply_adds(_traced_forward(model, length, training=False).jaxpr) // length
+
+
+def flops_per_token(config: Config) -> int:
+    """Of training on one target token and as much source, in full rows (Chowdhery et al. 2022, appendix B).
+
+    The products are counted in the traced model, so any component counts as what it computes. A multiply-add is two
+    operations, and the backward pass costs twice the forward. Recomputation does not count.
+    """
+    return _flops_per_token(config.model, config.data.max_length)
+
+
+def program_digest(model: ModelConfig, length: int = 64) -> str:
+    """A hash of how a sized model begins and what it computes in training. Unread settings do not count."""
+    traced = jax.make_jaxpr(lambda seed: init_parameters(model, seed))(0), _traced_forward(model, length, training=True)
+    # Lowering drops what is computed and never used, and spells out the constants.
+    texts = [jax.jit(jaxpr_as_fun(one)).lower(*one.in_avals).as_text() for one in traced]
+    return hashlib.sha256(repr([texts, flatten(declarations(model))]).encode()).hexdigest()
+
+
+registry.ON_REDEFINITION.append(_flops_per_token.cache_clear)

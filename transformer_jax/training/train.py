@@ -1,0 +1,173 @@
+"""One call of `train`, in its stages: resolve the config, claim the folder, prepare the data, and run the loop."""
+
+import contextlib
+import dataclasses
+import logging
+import tempfile
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from transformer_jax.config import Config, registry
+from transformer_jax.config.resolving import resolve
+from transformer_jax.data.cache import open_cache, parts_of
+from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.mixture import Mixture
+from transformer_jax.data.rows import Rows, rows_of
+from transformer_jax.data.task_files import Question
+from transformer_jax.data.tokenizers.tokenizer import start_id
+from transformer_jax.data.validate import log_summary
+from transformer_jax.files import to_path
+from transformer_jax.model.parameters import Parameters, count_active_parameters, count_parameters
+from transformer_jax.parallel import devices
+from transformer_jax.parallel.hosts import on_leader
+from transformer_jax.parallel.sharding import check_mesh
+from transformer_jax.parallel.strategies import Strategy, choose_strategy, spread
+from transformer_jax.storage.checkpoints import CheckpointInfo, Saver
+from transformer_jax.storage.description import Description, read_description
+from transformer_jax.storage.lock import Busy
+from transformer_jax.training import notices, workdir
+from transformer_jax.training.freezing import Trained
+from transformer_jax.training.init_from import load_start
+from transformer_jax.training.loop import Loop
+from transformer_jax.training.memory import require_room
+from transformer_jax.training.optimizer import recipe_of
+from transformer_jax.training.step import Steps, TrainState, programs, state_shapes
+from transformer_jax.training.stopping import stop_requests
+from transformer_jax.training.validation import Validation, task_questions
+
+logger = logging.getLogger(__name__)
+
+
+def run_training(config: Config, folder: epath.Path) -> None:
+    """Trains in `folder`, or resumes the run that is there."""
+    all_devices = devices.start(config.parallel)
+    workdir.require_same_job(config)
+    for name in config.train.tracker_names:
+        registry.find("tracker", name, "A tracker")
+    saved = workdir.saved_run(folder)
+    with contextlib.ExitStack() as stack:
+        job = _Job(config, folder, all_devices, stack, task_questions(config))
+        if saved:
+            job.resume(saved)
+        else:
+            job.begin()
+
+
+@dataclasses.dataclass
+class _Job:
+    """Every host goes through the same stages. Only the leader reads text and writes the folder's description."""
+
+    asked: Config
+    folder: epath.Path
+    devices: list[Any]
+    stack: contextlib.ExitStack
+    questions: dict[str, list[Question]]
+
+    def begin(self) -> None:
+        start, bundle = load_start(self.asked)
+        config = resolve(self.asked, start=start).config
+        if start:
+            rate = config.train.learning_rate or "the paper"
+            logger.info(f"Fine-tuning with {config.train.optimizer} at a peak rate of {rate}.")
+        corpus, saver = self._claim(config)
+        if on_leader(saver.steps):  # Another trainer came and went while the corpus was being found.
+            raise Busy(self.folder)
+
+        def describe() -> None:
+            run = workdir.begun(self.asked, start, bundle, corpus[0], self.folder)
+            require_room(run.config, self.devices)
+            run.write(self.folder)
+
+        on_leader(describe)
+        stored = read_description(self.folder)  # It leaves out what holds only for this command.
+        tracking = {
+            n: x for n, x in config.flat().items() if n == "train.trackers" or n in registry.settings_of("tracker")
+        }
+        run = dataclasses.replace(stored, config=stored.config.override(tracking))
+        strategy = choose_strategy(run.config, self.devices)
+        steps, data = Steps.fitted(run.config, strategy), self._prepare(run, corpus, saver)
+        state = fresh_state(run.config, steps, strategy, bundle.parameters if bundle else None)
+        self._loop(run, steps, strategy, data, saver, state, CheckpointInfo(0, [], 0.0, False))
+
+    def resume(self, saved: Description) -> None:
+        run = workdir.resumed(self.asked, saved, self.folder)
+        corpus, saver = self._claim(run.config)
+        on_leader(lambda: workdir.require_same_corpus(run, corpus[0], self.folder))
+        require_room(run.config, self.devices)
+        strategy = choose_strategy(run.config, self.devices)
+        record, state = _restored_state(run.config, strategy, saver)
+        if record.step >= run.config.train.steps:
+            on_leader(lambda: workdir.keep_choices(saved, run, self.folder))
+            logger.info(f"{self.folder} is finished, at step {record.step}. A higher --train.steps extends it.")
+            return
+        logger.info(f"Resuming from step {record.step}.")
+        notices.of_new_length(saved.config, run.config, record.step)
+        on_leader(lambda: workdir.with_present_code(run, record.step, self.folder).write(self.folder))
+        data = self._prepare(run, corpus, saver)
+        self._loop(run, Steps.fitted(run.config, strategy), strategy, data, saver, state, record)
+
+    def _claim(self, config: Config) -> tuple[list[Corpus], Saver]:
+        """Finds the corpus, which only the leader's list holds, and only then takes the folder."""
+        check_mesh(config, len(self.devices))
+        scratch, found = self.stack.enter_context(tempfile.TemporaryDirectory()), list[Corpus]()
+        on_leader(lambda: found.append(find_corpus(config, scratch)))
+        self.stack.enter_context(workdir.claimed(self.folder))
+        return found, Saver(self.folder, config.train)
+
+    def _prepare(self, run: Description, corpus: list[Corpus], saver: Saver) -> "_Data":
+        on_leader(saver.clear_leftovers)
+        tokens, dev_pairs = on_leader(lambda: workdir.prepare_data(run, corpus[0], self.folder))
+        splits, length = open_cache(to_path(tokens)), run.config.data.max_length
+        self._stop = self.stack.enter_context(stop_requests())
+        log_summary(splits, length)
+        start = start_id(run.config, run.tokenizer)
+        train, dev = (
+            {x: rows_of(part, length, start) for x, part in parts_of(splits, n).items()} for n in ("train", "dev")
+        )
+        mixture = Mixture(train, run.config.data.shares or [1.0])
+        mixture.log_passes(run.config)
+        return _Data(mixture, dev, dev_pairs)
+
+    def _loop(
+        self,
+        run: Description,
+        steps: Steps,
+        strategy: Strategy,
+        data: "_Data",
+        saver: Saver,
+        state: TrainState,
+        record: CheckpointInfo,
+    ) -> None:
+        config = run.config
+        count, active = count_parameters(config.model), count_active_parameters(config.model)
+        of_them = f", {active:,} of them active for a token" * (active < count)
+        logger.info(f"{count:,} parameters{of_them}, on {devices.described(self.devices)}.")
+        notices.of_settings_without_effect(config, run.overrides or {})
+        if (trained := Trained(config)).masks:
+            logger.info(f"{trained.count:,} of them are trained, and the others frozen.")
+        validation = Validation(config, steps, strategy, run.tokenizer, data.dev, data.dev_pairs, self.questions)
+        loop = Loop(config, self.folder, steps, strategy, data.train, validation, saver, self._stop)
+        loop.run(strategy.from_global(state), record)
+
+
+@dataclasses.dataclass
+class _Data:
+    train: Mixture
+    dev: dict[str, Rows]
+    dev_pairs: list[tuple[str, str]]
+
+
+def fresh_state(config: Config, steps: Steps, strategy: Strategy, parameters: Parameters | None = None) -> TrainState:
+    if parameters is not None:
+        parameters = spread(parameters, strategy)
+    return programs(steps, strategy).begin(recipe_of(config), parameters)
+
+
+def _restored_state(config: Config, strategy: Strategy, saver: Saver) -> tuple[CheckpointInfo, TrainState]:
+    like = strategy.placed(state_shapes(config))
+    record, items = saver.resume({"parameters": like.parameters, "optimizer": like.optimizer})
+    numbers = np.int32(record.step), recipe_of(config)
+    step, recipe = spread(numbers, strategy)
+    return record, TrainState(step, items["parameters"], items["optimizer"], recipe)
