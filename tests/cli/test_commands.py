@@ -144,9 +144,11 @@ def test_a_pipe_is_answered_while_it_is_open_and_its_last_blank_lines_are_left_o
     assert runs == [(1, ["a"]), (2, [""]), (3, ["b"]), (4, ["c"])]
 
 
-def test_a_flag_that_has_no_effect_is_named(cli, tmp_path):
+def test_a_flag_that_cannot_act_is_refused_if_it_asks_for_another_number(cli, tmp_path):
     table = write_lines(tmp_path / "a.tsv", [f"{CAT}\t{KATZE}"])
-    assert "--stride has no effect" in cli("evaluate", MODEL, f"--source={table}", "--stride=2").err
+    for flag in ("--stride", "--limit"):
+        assert f"{flag} has no effect" in cli("evaluate", MODEL, f"--source={table}", f"{flag}=2", status=2).err
+    assert "--seed has no effect" in cli("evaluate", MODEL, f"--source={table}", "--seed=2").err
 
 
 def test_a_piped_line_is_answered_at_once_in_any_locale_with_no_noise(tmp_path):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from transformer_jax.cli.flags import MESH_SIZES, Flags
 from transformer_jax.config import Config, DataConfig, ParallelConfig
+from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ Text = TypeVar("Text", bound=Sequence[str])
 
 # Lines that are sorted into batches together. Memory depends on this, and not on the size of the input.
 _LINES_AT_ONCE = 4096
+# Where one of these cannot act, there is no batch to size, nothing to draw, no file to decode or no search to steer.
+_HARMLESS_IF_UNUSED = {"batch_size", "seed", "encoding", "beam_size", "length_penalty", "length_offset", "extra_length"}
 
 
 def start(parallel: ParallelConfig, workdir: str = "") -> bool:
@@ -69,9 +72,14 @@ def reader(
     return Reader(options)
 
 
-def warn_of_unused(flags: Flags, names: Iterable[str], reason: str) -> None:
+def refuse_unused(flags: Flags, names: Iterable[str], reason: str) -> None:
+    """Refuses each of these flags that is present, unless the result is what was asked for without it."""
     for name in flags.present(names):
+        require(name in _HARMLESS_IF_UNUSED, f"--{name} has no effect {reason}.", "Leave it out.")
         logger.warning(f"--{name} has no effect {reason}.")
+
+
+warn_of_unused = refuse_unused
 
 
 def files(*specs: str | None) -> list[list[str]]:
