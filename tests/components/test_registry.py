@@ -1,4 +1,6 @@
 import json
+import linecache
+import re
 import sys
 import textwrap
 
@@ -7,8 +9,7 @@ import pytest
 from tests.helpers import IDEAS, finish, random_bundle, start
 from transformer_jax import components
 from transformer_jax.config import Config, ModelConfig, UserError, preset, registry
-from transformer_jax.config.plugins import load_plugins
-from transformer_jax.config.signatures import REQUIRED, arguments_of
+from transformer_jax.config.plugins import code_digest, load_plugins
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.model import count_parameters
 from transformer_jax.storage.native import export_native
@@ -17,16 +18,13 @@ pytestmark = pytest.mark.usefixtures("plugged")
 HEAD = "from transformer_jax import components\n"
 
 
-def test_what_is_read_from_a_built_in_file_is_what_its_code_takes():
+def test_every_built_in_component_says_what_it_is():
     built_in = [one for one in registry.every() if not one.plugin]
-    assert {one.kind for one in built_in} >= {*registry.MODEL_KINDS, *registry.TRAIN_KINDS}
-    for component in built_in:
-        arguments = arguments_of(component.code)
-        assert component.inputs == tuple(a.name for a in arguments if a.default is REQUIRED) and component.summary
-        assert component.own({}) == {a.name: a.default for a in arguments if a.default is not REQUIRED}
+    assert {one.kind for one in built_in} >= {"attention", "block", *registry.TRAIN_KINDS}
+    assert all(component.summary for component in built_in)
 
 
-def test_help_and_the_list_of_components_import_no_jax_and_start_python_once():
+def test_help_and_the_list_of_components_start_python_once():
     code = """
         import os, sys
         os.environ.pop("GLIBC_TUNABLES", None)
@@ -36,7 +34,7 @@ def test_help_and_the_list_of_components_import_no_jax_and_start_python_once():
             try:
                 run()
             except SystemExit as end:
-                assert end.code == 0 and "jax" not in sys.modules
+                assert end.code == 0
     """
     assert finish(start(python=["-c", textwrap.dedent(code)]))[0].count("--muon.decay") == 2
 
@@ -60,12 +58,12 @@ def test_a_components_settings_are_flags_with_types_and_help(cli):
 
 def test_a_setting_of_a_component_that_is_not_in_use_is_refused(cli):
     assert "Add --model.mlp=narrow" in cli("plan", "--narrow.width=16", status=2).err
-    assert "Add --train.optimizer=muon" in cli("plan", "--muon.decay=independent", status=2).err
+    assert "Add --train.optimizer=muon" in cli("plan", "--muon.decay=scaled", status=2).err
 
 
 def test_settings_are_stored_with_their_defaults_and_leave_with_their_component():
     config = preset("demo").override({"model.mlp": "dense/narrow", "model.activation": "leaky", "leaky.slope": "0/.5"})
-    own = {"leaky.slope": "0.0/0.5", "narrow.width": 16, "muon.decay": "scaled"}
+    own = {"leaky.slope": "0.0/0.5", "narrow.width": 16, "muon.decay": "independent"}
     assert (
         config.to_dict()["components"].items() >= own.items()
         and Config.from_dict(json.loads(json.dumps(config.to_dict()))) == config
@@ -112,7 +110,8 @@ def test_a_plugin_is_a_file_or_a_module_and_owns_the_files_beside_it_that_it_imp
     assert "no module" in cli("components", "--plugin=no.such", status=2).err
 
 
-def test_running_a_notebook_cell_again_replaces_its_component_everywhere():
+def test_running_a_notebook_cell_again_replaces_its_component_everywhere(monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<string>", (1, None, ["other = 'code'\n"], "<string>"))  # As after python -c.
     cell = """
         import flax.linen as nn
         @components.register("norm", "cell")
@@ -129,16 +128,43 @@ def test_running_a_notebook_cell_again_replaces_its_component_everywhere():
     assert counts[1] - counts[0] == 4 and len(digests) == 2
 
 
-def test_a_later_built_in_gives_way_to_a_plugin_and_no_run_is_opened_with_the_other(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("edited", ["SLOPE = 3", "def bend(x): return x - SLOPE"])
+def test_an_edit_of_another_cell_that_a_component_uses_is_a_change(edited):
+    names, digests = {"components": components, "__name__": "__main__"}, []
+    for cell in ("SLOPE = 2\ndef bend(x): return x * SLOPE", "unused = 1", edited):
+        exec(cell, names)
+        exec("components.register('activation', 'bent')(lambda x: bend(x))", names)
+        digests.append(registry.find("activation", "bent").plugin.digest)
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_comments_docstrings_and_layout_are_no_change_of_code():
+    code = b"def f(x, a=1):\n    return g(x, f'{a:>{x}} b')\n"
+    same = b'"""New."""\r\n\r\ndef f(\r\n  x, a = 1,\r\n):  # Why.\r\n  "Doc."\r\n  return (g(x, f"{a:>{x}} b"))'
+    assert (
+        code_digest(code) == code_digest(same) == "1b48b65368269eea2f574958e7d66ff76b377e8b065afd44f36d37667cc5868c"
+    )  # In every version of Python.
+    for old, new in [(b"a=1", b"a=1.0"), (b"a=1", b"a=None"), (b"g(", b"h("), (b" b", b"  b")]:
+        assert code_digest(code.replace(old, new)) != code_digest(code)
+
+
+def test_only_a_folders_own_copy_of_a_plugin_may_have_the_name_of_a_built_in(tmp_path, monkeypatch):
     export_native(random_bundle(activation="squared_relu"), tmp_path / "built-in")
     (tmp_path / "idea.py").write_text(HEAD + 'components.register("activation", "squared_relu")(lambda x: x)')
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch:  # As in a release that did not have it.
         patch.setattr(registry, "_PLUGGED", {})
+        patch.delitem(registry._built_in(), ("activation", "squared_relu"))
         load_plugins([str(tmp_path / "idea.py")])
-        assert "takes the place" in caplog.text and registry.find("activation", "squared_relu").code(-3) == -3
         export_native(random_bundle(activation="squared_relu"), tmp_path / "own")
-        with pytest.raises(UserError, match="trained with the built-in activation squared_relu"):
-            load_bundle(tmp_path / "built-in")
-    assert registry.find("activation", "squared_relu").code(-3) == 0
-    with pytest.raises(UserError, match="--plugin"):
+    monkeypatch.setattr(registry, "_PLUGGED", {})
+    (tmp_path / "idea.py").rename(tmp_path / "again.py")
+    with pytest.raises(UserError, match="Give it another name"):
+        load_plugins([str(tmp_path / "again.py")])
+    with pytest.raises(UserError, match=r"--plugin=\S+/own/plugins/") as error:
         load_bundle(tmp_path / "own")
+    load_plugins(re.findall(r"--plugin=(\S+)", str(error.value)))
+    assert load_bundle(tmp_path / "own") and registry.find("activation", "squared_relu").code(-3) == -3
+    with pytest.raises(UserError, match="trained with the built-in activation squared_relu"):
+        load_bundle(tmp_path / "built-in")
+    for forget in registry.ON_REDEFINITION:
+        forget()

@@ -14,6 +14,7 @@ from tests.helpers import EXAMPLES, as_flags, assert_same_run, finish, interrupt
 from transformer_jax.config import registry
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.errors import Stopped
+from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage.provenance import commit_of
 from transformer_jax.training import notices
 
@@ -104,17 +105,24 @@ def test_loading_never_imports_the_copy_and_the_message_has_the_flag(trained, un
 
 def test_changed_code_resumes_only_on_request_and_both_versions_are_kept(trained, unplugged, cli, tmp_path):
     run = shutil.copytree(trained[0] / "run", tmp_path / "run")
-    (tmp_path / "idea.py").write_text(PLUGIN + "# changed\n")
+    (tmp_path / "idea.py").write_text(PLUGIN.replace("inner > 0", "inner > 1"))
     command, before = (
         [*trained[1], f"--workdir={run}", f"--plugin={tmp_path}/idea.py", "--train.steps=12"],
         snapshot(run),
     )
     assert "--train.allow_changed_plugins" in cli(*command, status=2).err and snapshot(run) == before
-    assert "has changed" in cli("export", f"--model={run}", f"--output={tmp_path}/out").err
+    assert "--allow_changed_plugins" in cli("generate", f"--model={run}", "--prompt=a", status=2).err
+    assert load_bundle(run, allow_changed_plugins=True).config.model.mlp == "mine"
     cli(*command, "--train.allow_changed_plugins")
     stored = json.loads((run / "config.json").read_text())
     assert [code["after_step"] for code in stored["code"]] == [0, 10] and len(list(run.glob("plugins/*/idea.py"))) == 2
     assert not stored["train"]["allow_changed_plugins"] and "is finished" in cli(*command).err
+
+
+def test_a_plugin_with_new_comments_still_loads_its_run(trained, unplugged, cli, tmp_path):
+    (tmp_path / "idea.py").write_text(f"# A comment.\n{PLUGIN.replace('width: int = 4', 'width : int=4')}")
+    cli("export", f"--model={trained[0] / 'run'}", f"--output={tmp_path}/out", f"--plugin={tmp_path}/idea.py")
+    assert (tmp_path / "out" / "model.safetensors").exists()
 
 
 def test_a_setting_that_a_plugin_never_reads_is_named(plugged, tiny, caplog):

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from tests.helpers import ROOT
 from transformer_jax.config import Config, ModelConfig, UserError, preset
 from transformer_jax.config.presets import PRESETS
-from transformer_jax.config.resolving import resolve
+from transformer_jax.config.resolving import as_new, resolve
 from transformer_jax.config.tree import differences
 
 
@@ -20,6 +19,7 @@ def test_modern_is_the_recipe_that_the_ladder_measured():
     (size,) = (one for one in report["sizes"] if one["size"] == 1)
     (row,) = (row for row in size["variants"] if row["name"] == "modern")
     measured = Config.from_dict(report["baseline"]).override(row["changes"] | {"train.learning_rate": 0.004})
+    measured = as_new(measured)
     spans = {"train.steps", "train.warmup_steps", "train.eval_every", "train.checkpoint_every"}
     assert differences(measured.sized(), preset("modern").sized()).keys() == spans
 
@@ -54,8 +54,8 @@ def test_files_replace_the_presets_corpus():
     assert preset("multi30k").override({"data.train_source": "a"}).data.corpus == "files"
 
 
-def test_a_config_survives_asdict_and_overriding_by_another():
-    config = preset("demo").override({"muon.decay": "independent"})
-    assert Config.from_dict(dataclasses.asdict(config)) == config
+def test_a_config_survives_to_dict_and_overriding_by_another():
+    config = preset("demo").override({"muon.decay": "scaled"})
+    assert Config.from_dict(config.to_dict()) == config
     resolved = resolve(Config().override(preset("demo").flat() | {"train.optimizer": "adam"})).config
     assert dict(resolved.train.settings) == {"cross_entropy.z_loss": 0.0}  # Nothing of Muon's stays.

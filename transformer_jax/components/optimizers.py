@@ -170,14 +170,14 @@ def muon(
     declarations: Parameters,
     in_shares: Callable[..., Any],
     width_ratio: float,
-    decay: Literal["scaled", "independent"] = "scaled",
+    decay: Literal["independent", "scaled"] = "independent",
     cautious: bool = False,
 ) -> optax.GradientTransformation:
     """Orthogonalised momentum for matrices (Jordan et al. 2024), and AdamW for the rest.
 
     Args:
-      decay: scaled: a matrix's weight decay grows with train.muon_rate_ratio and with its shape, as its step does.
-        independent: it is the rate times train.weight_decay, as in AdamW. Use that when a study changes shapes.
+      decay: independent: a matrix decays by the rate times train.weight_decay, as in AdamW. scaled: that grows with
+        train.muon_rate_ratio and with the matrix's shape, as its step does, so shapes cannot be compared fairly.
       cautious: a weight decays only in the steps that move it towards 0 anyway (Chen et al. 2025).
     """
     if width_ratio != 1:  # An orthogonal step suits any width as it is, so μP's lower rate is undone.

@@ -1,4 +1,4 @@
-"""Frozen, validated settings. Nothing here imports JAX, so help and mistakes are instant."""
+"""Frozen, validated settings."""
 
 from transformer_jax.config.model import ModelConfig
 from transformer_jax.config.presets import preset

@@ -1,10 +1,13 @@
 """Users' files of components: importing them, and remembering exactly which code was imported."""
 
+import ast
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import linecache
 import marshal
 import os
@@ -43,10 +46,45 @@ class Plugin:
         return {name: hashlib.sha256(content).hexdigest() for name, content in self.files}
 
     @property
+    def sha256(self) -> str:
+        """Of the files' bytes. For one file, it is that file's SHA-256."""
+        return _joined(list(self.hashes.values()))
+
+    @functools.cached_property
     def digest(self) -> str:
-        """Of the content alone, so that a plugin may move or be renamed. For one file, it is that file's SHA-256."""
-        first, *others = self.hashes.values()
-        return hashlib.sha256("".join([first, *sorted(others)]).encode()).hexdigest() if others else first
+        """Of the code alone. The files' names and places, their comments, docstrings and layout do not count."""
+        return _joined([code_digest(content) for _, content in self.files])
+
+    @property
+    def is_stored_copy(self) -> bool:
+        """Whether it was imported from the `plugins/` of a run or an export."""
+        return f"/plugins/{self.sha256[:12]}/" in self.spec
+
+
+def _joined(hashes: list[str]) -> str:
+    first, *others = hashes
+    return hashlib.sha256("".join([first, *sorted(others)]).encode()).hexdigest() if others else first
+
+
+def _syntax(node: Any) -> Any:
+    """A syntax tree as lists. Unlike `ast.dump`, it is the same in every version of Python."""
+    if isinstance(node, list):
+        return [_syntax(one) for one in node if not (isinstance(one, ast.Expr) and isinstance(one.value, ast.Constant))]
+    if not isinstance(node, ast.AST):
+        return node
+    if isinstance(node, ast.JoinedStr):  # Python 3.12 adds empty pieces to an f-string.
+        node = ast.JoinedStr([one for one in node.values if getattr(one, "value", None) != ""])
+    fields = {name: _syntax(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
+    return [type(node).__name__, *sorted(fields.items())]
+
+
+def code_digest(source: bytes) -> str:
+    """The same for two sources that differ only in comments, docstrings and layout."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return hashlib.sha256(source).hexdigest()
+    return hashlib.sha256(ascii(_syntax(tree)).encode() if tree.body else source).hexdigest()
 
 
 def _neighbours(names: dict[str, Any], root: pathlib.Path, prefix: str, found: dict[pathlib.Path, None]) -> None:
@@ -71,14 +109,53 @@ def is_ours(path: str | pathlib.Path) -> bool:
     return pathlib.Path(path).resolve().is_relative_to(_PACKAGE)
 
 
-def plugin_at(frame: types.FrameType) -> Plugin:
-    """The plugin whose code is running in `frame`."""
+def _cell_of(code: types.CodeType) -> bytes:
+    """The notebook's cell that some code is from, or else a hash of it as compiled."""
+    # All that `exec` and `python -c` run has this one name, so the lines under it may be of other code.
+    source = "" if code.co_filename in ("<string>", "<stdin>") else "".join(linecache.getlines(code.co_filename))
+    compiled = hashlib.sha256(marshal.dumps(code, 2)).hexdigest()
+    return (source or f"# Python kept no source of this code: {compiled}\n").encode()
+
+
+def _used_by(value: Any, names: dict[str, Any], found: dict[Any, None]) -> None:
+    """Adds the code of a function or a class that was defined among these global names, and of all that it uses."""
+    if isinstance(value, type) and value.__module__ == names.get("__name__"):
+        if value not in found:
+            found[value] = None
+            for part in [*value.__bases__, *vars(value).values()]:
+                _used_by(part, names, found)
+    elif isinstance(value, types.CodeType) and value not in found:
+        found[value] = None
+        for name in value.co_names:
+            if isinstance(names.get(name), bool | int | float | str):
+                found[f"{name} = {names[name]!r}\n"] = None
+            _used_by(names.get(name), names, found)
+        for constant in value.co_consts:
+            _used_by(constant, names, found)
+    elif callable(value) and getattr(function := inspect.unwrap(value), "__globals__", None) is names:
+        _used_by(function.__code__, names, found)
+
+
+def _cells(frame: types.FrameType, code: Any) -> Plugin:
+    """The cell that runs in `frame`, and then what `code` takes from other cells."""
+    own, found = _cell_of(frame.f_code), dict[Any, None]()
+    _used_by(code, frame.f_globals, found)
+    others = [_cell_of(one) for one in found if isinstance(one, types.CodeType) and one not in _within(frame.f_code)]
+    others += [one.encode() for one in found if isinstance(one, str) and one.encode() not in own]
+    cells = dict.fromkeys([own, *others])
+    return Plugin("", tuple((f"cell-{n}.py" if n else "cell.py", source) for n, source in enumerate(cells)))
+
+
+def _within(code: types.CodeType) -> list[types.CodeType]:
+    return [code, *(one for part in code.co_consts if isinstance(part, types.CodeType) for one in _within(part))]
+
+
+def plugin_at(frame: types.FrameType, code: Any) -> Plugin:
+    """The plugin that is running in `frame`, and registers the function or class `code`."""
     filename, names = frame.f_code.co_filename, frame.f_globals
     _USERS_FILES.add(filename)
     if filename != names.get("__file__") or not os.path.isfile(filename):
-        source = "".join(linecache.getlines(filename)).encode()
-        compiled = hashlib.sha256(marshal.dumps(frame.f_code, 2)).hexdigest()
-        return Plugin("", (("cell.py", source or f"# Python kept no source of this code: {compiled}\n".encode()),))
+        return _cells(frame, code)
     path, package = pathlib.Path(filename).resolve(), names.get("__package__") or ""
     root, found = path.parents[len(package.split(".")) if package else 0], {path: None}
     # Beside an installed plugin lie all the libraries, which are not its own.

@@ -1,39 +1,29 @@
-"""Every component by kind and name. Built-in ones are known from their files, and imported only when they are used."""
+"""Every component by kind and name. Built-in ones register as a plugin's do, when the first is looked up."""
 
 import dataclasses
 import functools
 import importlib
 import inspect
-import logging
 import math
-import os
-import pathlib
+import pkgutil
 import re
 import sys
+import typing
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from transformer_jax.config.fields import Affects, Setting, require
 from transformer_jax.config.plugins import Plugin, is_ours, plugin_at
-from transformer_jax.config.signatures import REQUIRED, Argument, arguments_of, definitions_in
 from transformer_jax.errors import UserError, suggest
-
-logger = logging.getLogger(__name__)
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 
-MODEL_KINDS = ("attention", "mlp", "activation", "norm", "positions", "block", "adapter")
+MODEL_KINDS = ("attention", "mlp", "activation", "norm", "positions", "block", "stack", "adapter")
 TRAIN_KINDS = ("optimizer", "schedule", "objective")
 KINDS = (*MODEL_KINDS, *TRAIN_KINDS, "metric", "tracker")
 _AFFECTS = {"adapter": Affects.TRAINING, "metric": Affects.SCORES, "tracker": Affects.NOTHING}
 _GROUP_NAMES = ("model", "data", "train", "decode", "parallel", "components")
 _NEVER_SETTINGS = ("config", "learning_rate")
-# No plugin may replace these. The list never grows: a later built-in gives way to a plugin that had its name first.
-_RESERVED = """
-    dot_product dense sequential relu gelu gelu_tanh silu reglu geglu geglu_tanh swiglu layer rms sinusoidal
-    learned rotary alibi relative none adam adamw muon inverse_sqrt cosine linear constant cross_entropy bleu
-    chrf perplexity bits_per_byte
-"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +50,7 @@ class Component:
 
     @property
     def code(self) -> Any:
-        if (key := (self.kind, self.name, bool(self.plugin))) not in _CODE:
-            importlib.import_module(f"transformer_jax.components.{pathlib.Path(self.place[0]).stem}")
-        return _CODE[key]
+        return _CODE[self.kind, self.name, bool(self.plugin)]
 
     def own(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Its keyword arguments, from settings by the names of their flags."""
@@ -77,22 +65,31 @@ class Component:
 
 
 _CODE: dict[tuple[str, str, bool], Any] = {}
+_BUILT_IN: dict[tuple[str, str], Component] = {}
 _PLUGGED: dict[tuple[str, str], Component] = {}
 ON_REDEFINITION: list[Callable[[], None]] = []  # Each forgets what was derived from a component's earlier code.
 
 
-def _described(
-    kind: str, name: str, place: tuple[str, int], doc: str, arguments: list[Argument], plugin: Plugin | None = None
-) -> Component:
+def _described(kind: str, name: str, place: tuple[str, int], code: Any, plugin: Plugin | None) -> Component:
+    """From the signature and the docstring of a function or a Flax module."""
+    doc = inspect.cleandoc(code.__doc__ or "")
+    if doc.startswith(f"{getattr(code, '__name__', '')}("):  # What a dataclass makes up.
+        doc = ""
     affects = _AFFECTS.get(kind, Affects.FUNCTION if kind in MODEL_KINDS else Affects.TRAINING)
+    flax_own = ("parent", "name") if dataclasses.is_dataclass(code) else ()
     inputs, settings = [], {}
-    for argument, default, choices in arguments:
-        if default is REQUIRED or argument in _NEVER_SETTINGS:
+    for argument, parameter in inspect.signature(code).parameters.items():
+        default, annotation = parameter.default, parameter.annotation
+        if argument in flax_own or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if default is parameter.empty or argument in _NEVER_SETTINGS:
             inputs.append(argument)
         elif type(default) in (bool, int, float, str):
+            default = float(default) if annotation in (float, "float") and type(default) is int else default
+            choices = typing.get_args(annotation) if typing.get_origin(annotation) is Literal else ()
             told = re.search(rf"^( +){argument}: (.+(?:\n\1 +.+)*)", doc, re.MULTILINE)
             help = " ".join(told[2].split()) if told else f"Of the {kind} {name}."
-            per_layer = kind in MODEL_KINDS and (bool(choices) or not isinstance(default, str))
+            per_layer = kind in MODEL_KINDS and kind != "stack" and (bool(choices) or not isinstance(default, str))
             settings[f"{name}.{argument}"] = Setting(
                 default, help, affects, choices, low=-math.inf, per_layer=per_layer, shared=kind == "metric"
             )
@@ -101,12 +98,11 @@ def _described(
 
 @functools.cache
 def _built_in() -> dict[tuple[str, str], Component]:
-    paths = sorted((pathlib.Path(__file__).parents[1] / "components").glob("[a-z]*.py"))
-    return {
-        (kind, name): _described(kind, name, (os.fspath(path), line), doc, arguments)
-        for path in paths
-        for kind, name, line, doc, arguments in definitions_in(path)
-    }
+    """In the order of their files and lines, whatever was imported first."""
+    package = importlib.import_module("transformer_jax.components")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return dict(sorted(_BUILT_IN.items(), key=lambda item: item[1].place))
 
 
 def every(*kinds: str) -> list[Component]:
@@ -137,9 +133,12 @@ def add(new: Component, code: Any) -> None:
     if old := lookup(new.kind, new.name):
         # Running a notebook's cell again, or reloading a module, redefines a component. So may an equal copy.
         again = old.plugin and (old.plugin.spec == new.plugin.spec or old.plugin.digest == new.plugin.digest)
-        if gives_way := not old.plugin and new.name not in _RESERVED.split():
-            logger.warning(f"The {new} takes the place of the built-in one of that name.")
-        require(again or gives_way, f"The {new} has the name of the {old}.", "Give it another name.")
+        remedy = "Give it another name."
+        if not old.plugin:
+            remedy += " A run that was trained with it still opens with its own copy, under its plugins/, as --plugin."
+        require(
+            again or (not old.plugin and new.plugin.is_stored_copy), f"The {new} has the name of the {old}.", remedy
+        )
         for forget in ON_REDEFINITION:
             forget()
     for other in every():
@@ -161,19 +160,16 @@ def register(kind: str, name: str) -> Callable[[Code], Code]:
     )
     frame = sys._getframe(1)
     place = frame.f_code.co_filename, frame.f_lineno
-    plugin = None if is_ours(place[0]) else plugin_at(frame)
 
     def decorate(code: Code) -> Code:
         if kind in MODEL_KINDS and kind != "activation":
             base = "components.Positions" if kind == "positions" else "nn.Module"
             is_module = isinstance(code, type) and hasattr(code, "rotate" if kind == "positions" else "sow")
             require(is_module, f"The {kind} {name!r} is not a Flax module.", f"Make it a subclass of {base}.")
-        if plugin:
-            doc = inspect.cleandoc(code.__doc__ or "")
-            doc = "" if doc.startswith(f"{getattr(code, '__name__', '')}(") else doc  # What a dataclass makes up.
-            add(_described(kind, name, place, doc, arguments_of(code), plugin), code)
+        if is_ours(place[0]):
+            _BUILT_IN[kind, name], _CODE[kind, name, False] = _described(kind, name, place, code, None), code
         else:
-            _CODE[kind, name, False] = code
+            add(_described(kind, name, place, code, plugin_at(frame, code)), code)
         return code
 
     return decorate

@@ -142,7 +142,9 @@ class TrainConfig(Group):
     profile_steps: int = _incidental(0, "Record a profile of this many steps, after the first three.")
 
     objective: str = setting("cross_entropy", "What training minimises. Dev loss is always plain.", kind="objective")
-    allow_changed_plugins: bool = _incidental(False, "Resume a run although a plugin's code has changed.")
+    allow_changed_plugins: bool = _incidental(
+        False, "Resume a run, or start from a model, although a plugin's code has changed."
+    )
     check_memory: bool = _incidental(True, "Refuse a model that by the plan's estimate cannot fit in memory.")
     embedding_rate_ratio: float = setting(1.0, "The rate of the embeddings, as a multiple of the others'.", low=1e-30)
     matrix_rate_ratio: float = setting(1.0, "The same for the layers' matrices.", low=1e-30)
@@ -213,14 +215,8 @@ class DecodeConfig(Group):
     )
 
     def asked_for(self, **options: Any) -> "DecodeConfig":
-        """With a caller's options. A length penalty given alone is the paper's, and so is the search that it ends.
-
-        >>> DecodeConfig(length_offset=0).asked_for(length_penalty=0.6).length_offset
-        5
-        """
-        papers = {name: getattr(DecodeConfig, name) for name in ("length_offset", "early_stopping")}
-        alone = "length_penalty" in options and "length_offset" not in options and not self.length_offset
-        return dataclasses.replace(self, **(papers if alone else {}) | options)
+        """With a caller's options."""
+        return dataclasses.replace(self, **options)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,16 +10,15 @@ from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, to_path
 from transformer_jax.model.adapters import merged
 from transformer_jax.model.parameters import parameter_shapes
-from transformer_jax.storage.description import Bundle, kind_of, read_description
+from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.native import load_native
-from transformer_jax.storage.provenance import warn_of_changed_plugins
+from transformer_jax.storage.provenance import of_the_model, require_unchanged_plugins
 
 
-def _load_run(folder: epath.Path, step: int | None) -> Bundle:
+def _load_run(folder: epath.Path, description: Description, step: int | None) -> Bundle:
     from transformer_jax.storage.checkpoints import Checkpoints  # Orbax takes a second to import.
 
-    description, checkpoints = read_description(folder), Checkpoints(folder)
-    warn_of_changed_plugins(description.plugins, folder)
+    checkpoints = Checkpoints(folder)
     if step is not None and step not in checkpoints.steps():
         raise UserError(f"{folder} has no checkpoint at step {step}.", f"It has: {checkpoints.steps()}.")
     steps = checkpoints.selected(description.config.train) if step is None else [step]
@@ -40,19 +39,21 @@ def is_pretrained(name: PathLike) -> bool:
     return not to_path(name).exists() or kind_of(to_path(name)) is None
 
 
-def load_bundle(name: PathLike, step: int | None = None) -> Bundle:
+def load_bundle(name: PathLike, step: int | None = None, allow_changed_plugins: bool = False) -> Bundle:
     folder = to_path(name)
     on_hub = not folder.exists() and isinstance(name, str) and is_hub_name(name)
     if not on_hub and not (folder.is_dir() and (folder / "config.json").exists()):
         problem = "has no config.json" if folder.exists() else "does not exist"
         raise UserError(f"{name} {problem}.", "Name a run folder, an export, a Hugging Face folder or a hub model.")
     kind = None if on_hub else kind_of(folder)
-    if kind == "run":
-        return _load_run(folder, step)
-    if step is not None:
+    if step is not None and kind != "run":
         raise UserError(f"{name} is not a run folder, so it has no steps.", "Leave out --step.")
     if kind is not None:
-        return load_native(folder)
+        description = read_description(folder)
+        if not allow_changed_plugins:
+            flag = "--allow_changed_plugins (--train.allow_changed_plugins in training)"
+            require_unchanged_plugins(of_the_model(description.plugins), folder, flag)
+        return _load_run(folder, description, step) if kind == "run" else load_native(folder, description)
     from transformer_jax.huggingface import hub, importing
 
     return importing.load_pretrained(hub.download(str(name)) if on_hub else folder)

@@ -20,8 +20,8 @@ from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, is_remote, local_copy, partial_name, to_path, whole_file, write_whole
 from transformer_jax.model.parameters import flatten, parameter_shapes, unflatten
 from transformer_jax.storage.checksums import checksum
-from transformer_jax.storage.description import Bundle, Description, read_description
-from transformer_jax.storage.provenance import keep_plugins, warn_of_changed_plugins
+from transformer_jax.storage.description import Bundle, Description
+from transformer_jax.storage.provenance import keep_plugins
 
 
 def require_unused(path: PathLike) -> epath.Path:
@@ -88,9 +88,8 @@ def export_native(bundle: Bundle, path: PathLike) -> None:
         write_tensors(folder / "model.safetensors", tensors, {"checksums": json.dumps(checksums)})
 
 
-def load_native(folder: epath.Path) -> Bundle:
-    description, path = read_description(folder), folder / "model.safetensors"
-    warn_of_changed_plugins(description.plugins, folder)
+def load_native(folder: epath.Path, description: Description) -> Bundle:
+    path = folder / "model.safetensors"
     with open_tensors(path) as file:
         tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     like = parameter_shapes(description.config.model)

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import importlib.metadata
-import logging
 import pathlib
 import shlex
 import subprocess
@@ -14,11 +13,9 @@ from etils import epath
 
 from transformer_jax import __version__
 from transformer_jax.config import registry
-from transformer_jax.config.plugins import Plugin
+from transformer_jax.config.plugins import Plugin, code_digest
 from transformer_jax.errors import UserError
 from transformer_jax.files import is_remote, read_json, sha256, write_whole
-
-logger = logging.getLogger(__name__)
 
 PluginCopy = dict[str, Any]
 
@@ -39,7 +36,8 @@ def commit_of(path: pathlib.Path) -> str | None:
     if not _git(path.parent, "ls-files", "--", path.name):
         return None
     commit = _git(path.parent, "rev-parse", "--short=12", "HEAD")
-    return commit + "-dirty" * bool(_git(path.parent, "status", "--porcelain", "--", path.name)) if commit else None
+    is_changed = _git(path.parent, "status", "--porcelain", "--", path.name)
+    return f"{commit}-dirty" if commit and is_changed else commit or None
 
 
 def _installed_commit() -> str | None:
@@ -69,11 +67,11 @@ def keep_plugins(components: Iterable[registry.Component], folder: epath.Path) -
             owners.setdefault(component.plugin, []).append([component.kind, component.name])
     records = []
     for plugin, names in owners.items():
-        home = f"plugins/{plugin.digest[:12]}"
+        home = f"plugins/{plugin.sha256[:12]}"
         for name, content in plugin.files:
             write_whole(folder / home / name, content)
         commit = commit_of(pathlib.Path(plugin.spec)) if plugin.spec.startswith("/") else None
-        described = {"spec": plugin.spec, "copy": f"{home}/{plugin.name}", "sha256": plugin.digest, "commit": commit}
+        described = {"spec": plugin.spec, "copy": f"{home}/{plugin.name}", "sha256": plugin.sha256, "commit": commit}
         records.append(described | {"files": plugin.hashes, "components": names})
     return records
 
@@ -83,7 +81,8 @@ def _flag(record: PluginCopy, folder: epath.Path) -> str:
     spec, original = record["spec"], next(iter(record["files"].values()))
     is_module = spec and not spec.startswith("/")
     is_there = spec.startswith("/") and epath.Path(spec).exists() and sha256(epath.Path(spec)) == original
-    return shlex.quote(f"--plugin={spec if is_module or is_there else folder / record['copy']}")
+    is_taken = any(registry.lookup(kind, name) for kind, name in record["components"])  # By a later built-in one.
+    return shlex.quote(f"--plugin={spec if (is_module or is_there) and not is_taken else folder / record['copy']}")
 
 
 def require_plugins(records: list[PluginCopy], folder: epath.Path) -> None:
@@ -91,7 +90,7 @@ def require_plugins(records: list[PluginCopy], folder: epath.Path) -> None:
     missing = [record for record in records if not all(one in plugged for one in record["components"])]
     if missing:
         names = ", ".join(f"the {kind} {name}" for record in missing for kind, name in record["components"])
-        fetch = " Download a copy before you name it." * is_remote(folder)
+        fetch = " Download a copy before you name it." if is_remote(folder) else ""
         raise UserError(
             f"{folder} needs {names}, from a plugin. Code in a model's folder is never run unless you name it.",
             f"If you trust that code, add {' '.join(_flag(record, folder) for record in missing)} "
@@ -100,7 +99,7 @@ def require_plugins(records: list[PluginCopy], folder: epath.Path) -> None:
 
 
 def require_built_ins(components: Iterable[registry.Component], records: list[PluginCopy], folder: epath.Path) -> None:
-    """A plugin may have taken the name of a built-in component that the folder was trained with."""
+    """Another folder's copy of a plugin may have the name of a built-in component that this one was trained with."""
     for one in components:
         if one.plugin and not any([one.kind, one.name] in record["components"] for record in records):
             raise UserError(
@@ -109,20 +108,30 @@ def require_built_ins(components: Iterable[registry.Component], records: list[Pl
             )
 
 
-def changed_plugins(records: list[PluginCopy]) -> list[PluginCopy]:
-    """Those whose components are now registered from other code."""
+def _is_unchanged(record: PluginCopy, plugin: Plugin | None, folder: epath.Path) -> bool:
+    """Whether a plugin is the stored one, but for comments and layout."""
+    if plugin is None or len(plugin.files) < len(record["files"]):
+        return False
+    home = folder.joinpath(*record["copy"].split("/")[:2])
+    for (name, stored_hash), (_, content) in zip(record["files"].items(), plugin.files, strict=False):
+        if hashlib.sha256(content).hexdigest() != stored_hash:
+            is_whole = (home / name).exists() and sha256(home / name) == stored_hash
+            if not is_whole or code_digest((home / name).read_bytes()) != code_digest(content):
+                return False
+    return True
 
-    def is_same(kind: str, name: str, digest: str) -> bool:
-        plugin = registry.find(kind, name).plugin
-        return plugin is not None and plugin.digest == digest
 
-    return [one for one in records if not all(is_same(kind, name, one["sha256"]) for kind, name in one["components"])]
+def require_unchanged_plugins(records: list[PluginCopy], folder: epath.Path, flag: str) -> None:
+    """Other code would make the weights compute something that they were not trained for. `flag` overrules this."""
+    for record in records:
+        if not all(_is_unchanged(record, registry.find(*one).plugin, folder) for one in record["components"]):
+            raise UserError(
+                f"The plugin code has changed since {folder} was trained: {next(iter(record['files']))} differs from "
+                f"its copy, {folder / record['copy']}.",
+                f"Name that copy as the --plugin, or put its code back. To use the new code all the same, add {flag}.",
+            )
 
 
-def describe_changed(records: list[PluginCopy], folder: epath.Path) -> str:
-    return " ".join(f"{next(iter(one['files']))} differs from its copy, {folder / one['copy']}." for one in records)
-
-
-def warn_of_changed_plugins(records: list[PluginCopy], folder: epath.Path) -> None:
-    if changed := changed_plugins(records):
-        logger.warning(f"The plugin code has changed since training: {describe_changed(changed, folder)}")
+def of_the_model(records: list[PluginCopy]) -> list[PluginCopy]:
+    """Those that decide what the weights compute, and not only how they were trained."""
+    return [record for record in records if any(kind in registry.MODEL_KINDS for kind, _ in record["components"])]

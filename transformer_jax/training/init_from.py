@@ -12,7 +12,7 @@ def load_start(config: Config) -> tuple[Start, Bundle] | tuple[None, None]:
     """The model that `train.init_from` names: as `resolve` takes it, and whole."""
     if not config.train.init_from:
         return None, None
-    bundle = load_bundle(config.train.init_from)
+    bundle = load_bundle(config.train.init_from, allow_changed_plugins=config.train.allow_changed_plugins)
     cause = f"The adapter of {config.train.init_from} is not linear, so it cannot be merged to train on from."
     require(bundle.config.model.adapter == "none", cause, "Resume that run with a higher --train.steps.")
     return Start(bundle.config, is_pretrained(config.train.init_from)), bundle

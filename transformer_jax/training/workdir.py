@@ -21,7 +21,7 @@ from transformer_jax.parallel.hosts import gather, on_leader
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.lock import locked
-from transformer_jax.storage.provenance import changed_plugins, code_record, describe_changed, keep_plugins
+from transformer_jax.storage.provenance import code_record, keep_plugins, require_unchanged_plugins
 from transformer_jax.training.init_from import given_tokenizer
 
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "curves.png", "tokenizer.model", "tokenizer.json", "vocab.json")
@@ -75,12 +75,8 @@ def saved_run(folder: epath.Path) -> Description | None:
 
 def resumed(asked: Config, saved: Description, folder: epath.Path) -> Description:
     """The run as it goes on, which may differ from the saved one only where that leaves its weights meaningful."""
-    if (changed := changed_plugins(saved.plugins)) and not asked.train.allow_changed_plugins:
-        raise UserError(
-            f"The plugin code has changed since {folder} was trained: {describe_changed(changed, folder)}",
-            "Put that code back, or name a new --workdir. To resume with the new code, add "
-            "--train.allow_changed_plugins.",
-        )
+    if not asked.train.allow_changed_plugins:
+        require_unchanged_plugins(saved.plugins, folder, "--train.allow_changed_plugins")
     resolved = resolve(asked, pieces=saved.tokenizer.size, stored=saved.resolved, where=os.fspath(folder))
     return dataclasses.replace(saved, **vars(resolved))
 
