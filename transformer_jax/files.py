@@ -18,6 +18,7 @@ from etils import epath
 from transformer_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
+MAX_JSON_DEPTH = 100
 
 
 def is_remote(path: PathLike) -> bool:
@@ -137,10 +138,22 @@ def strict_json(content: Any) -> str:
     return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), ensure_ascii=False)
 
 
+def parse_json(text: str | bytes) -> Any:
+    """`json.loads`, with a ValueError for nesting that would exhaust the stack here or in whatever gets the result."""
+    with contextlib.suppress(RecursionError):
+        content = json.loads(text)
+        level = [content]
+        for _ in range(MAX_JSON_DEPTH + 1):
+            if not (nested := [one for one in level if isinstance(one, dict | list)]):
+                return content
+            level = [inner for one in nested for inner in (one.values() if isinstance(one, dict) else one)]
+    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
 def read_json(path: epath.Path) -> dict[str, Any]:
     remedy = "Restore the file from a copy."
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path} is missing.", remedy) from None
     except ValueError as error:

@@ -12,11 +12,14 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import xopen
 
 from tests.helpers import piped, write_lines
 from transformer_jax.config import DataConfig, UserError
-from transformer_jax.data.readers.formats import check_options
-from transformer_jax.data.readers.reader import Reader
+from transformer_jax.data.readers import text as reading
+from transformer_jax.data.readers.formats import check_options, open_records
+from transformer_jax.data.readers.reader import Reader, _parts, expand, expand_parts
+from transformer_jax.files import read_json
 
 PAIRS = [('"Stop", he said; twice', "„Halt“, sagte er"), ("a café", 'ein "Café'), ("big shoes", "große Schuhe")]
 ENGLISH = "".join(f"{source}\n" for source, _ in PAIRS)
@@ -62,6 +65,8 @@ TABLES = [
     ("a.tsv", as_csv([("en", "de"), *PAIRS], delimiter="\t", quoting=csv.QUOTE_ALL)),
     ("a.csv", "sep=|\n" + as_csv(PAIRS, delimiter="|")),
     ("a.json", json.dumps([{"target": t, "source": s} for s, t in PAIRS], indent=2)),
+    ("a.json", "\n".join(json.dumps({"source": s, "target": t}, indent=2) for s, t in PAIRS)),
+    ("a.tsv.txt", TSV),
     ("a.jsonl", as_json({"Target": t, "Source": s} for s, t in PAIRS)),
 ]
 
@@ -130,8 +135,12 @@ def test_files_of_unequal_length_are_named_with_their_counts(tmp_path):
         ("a.jsonl", b'{"source": "a"}\n{"source": 3}', "a.jsonl, line 2, has no text"),
         ("a.json", b'[\n{"source": "a"},\n]', "a.json, line 3, is not valid JSON"),
         ("a.json", b'[{"source": "a"}, 3]', "a.json, record 2, is not an object"),
+        ("a.json", b'{\n "source": "a"\n}\n\n{\n "source" "b"\n}', "a.json, line 6, is not valid JSON"),
+        ("a.jsonl", b'{"source": "a"}\n{"x":' + b"[" * 100 + b"]" * 100 + b"}", "line 2, .* more than 100 levels"),
+        ("a.json", b"[" * 100_000, "a.json, line 1, .* more than 100 levels"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_file_is_refused_with_its_place(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -140,7 +149,7 @@ def test_a_broken_file_is_refused_with_its_place(name, content, message, tmp_pat
 
 
 def test_a_folder_a_missing_file_and_an_endless_line_are_refused(tmp_path):
-    (tmp_path / "long").write_bytes(b"a" * (text.MAX_LINE_CHARACTERS + 1))
+    (tmp_path / "long").write_bytes(b"a" * (reading.MAX_LINE_CHARACTERS + 1))
     for name, message in [("", "is a folder"), ("none", "There is no file"), ("long", "line 1, is longer than")]:
         with pytest.raises(UserError, match=message):
             list(Reader().lines(str(tmp_path / name), "source"))
@@ -149,6 +158,98 @@ def test_a_folder_a_missing_file_and_an_endless_line_are_refused(tmp_path):
 def test_another_encoding_is_read_when_named(tmp_path):
     (tmp_path / "a").write_bytes("café\n".encode("cp1252"))
     assert list(Reader(DataConfig(encoding="cp1252")).lines(str(tmp_path / "a"), "source")) == ["café"]
+
+
+def documents(path, unit="file", **options):
+    return ["".join(parts) for parts in Reader(DataConfig(**options)).documents(str(path), unit)]
+
+
+def test_compression_is_known_by_the_content_and_a_cut_off_file_is_refused(tmp_path):
+    with xopen(tmp_path / "a.jsonl.zst", "w", threads=0) as stream:
+        stream.write(as_json({"text": source} for source, _ in PAIRS))
+    packed = (tmp_path / "a.jsonl.zst").read_bytes()
+    (tmp_path / "a.jsonl").write_bytes(packed)
+    assert documents(tmp_path / "a.jsonl.zst") == documents(tmp_path / "a.jsonl") == ENGLISH.splitlines()
+    (tmp_path / "unpacked.gz").write_text(ENGLISH, "utf-8")
+    assert documents(tmp_path / "unpacked.gz") == [ENGLISH]
+    (tmp_path / "cut.zst").write_bytes(packed[:-5])
+    with pytest.raises(UserError, match="cut off"):
+        documents(tmp_path / "cut.zst")
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "message"),
+    [
+        ("a.json", "[", '{"text": "a"},', "JSON array or document of more than 100,000,000"),
+        ("a.sgm", "<srcset>", "<seg>a</seg>\n", "WMT file of more than 100,000,000"),
+        ("a.tmx", "<tmx><tu><seg>", "a few words ", "<tu> of more than"),
+        ("a.txt", "a", "\n", "blank lines in a row"),
+        ("a.txt", "a", "\r", "blank lines in a row"),
+        ("a.txt", "a\n", " " * 999 + "\n", "characters of white space"),
+        ("a.txt", "", "a" * 999 + "\n", "paragraph of more than"),
+        ("a.tsv", "", "a\t" * 20_000 + "\n", "more than 16,384 columns"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_endless_input_is_refused_at_its_limit(tmp_path, monkeypatch, name, start, repeated, message):
+    def endless(_):
+        block = (repeated * (65_536 // len(repeated) + 1)).encode()
+        yield start.encode() + block
+        yield from [block] * 2000
+        pytest.fail("It was still being read.")
+
+    (tmp_path / name).touch()
+    monkeypatch.setattr(reading, "read_bytes", endless)
+    with pytest.raises(UserError, match=message):
+        documents(tmp_path / name, "paragraph" if "paragraph" in message else "file")
+
+
+def test_deep_nesting_in_a_models_file_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"a":' * 100_000)
+    with pytest.raises(UserError, match="more than 100 levels"):
+        read_json(tmp_path / "config.json")
+
+
+@given(st.lists(st.text("a \n", max_size=12)))
+def test_a_document_is_cut_alike_however_its_blocks_fall(blocks):
+    whole, parts = "".join(blocks), list(_parts(blocks, 3))
+    assert parts == list(_parts([whole], 3))
+    assert "".join(parts).rstrip("\n") == (whole.rstrip("\n") if whole.strip() else "")
+
+
+def test_a_folder_gives_its_texts_without_what_a_desktop_leaves_in_it(tmp_path):
+    names = [str(write_lines(tmp_path / name, [name])) for name in ("a.txt", "b, c.txt")]
+    for name, content in {"desktop.ini": b"[Shell]", "Thumbs.db": b"\0", ".DS_Store": b"\0"}.items():
+        (tmp_path / name).write_bytes(content)
+    assert expand(f"{tmp_path}/*") == expand(", ".join(names)) == names
+    assert len(expand_parts(str(tmp_path), folders=True, text_version=2)[0][1]) == 4
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "blank.txt").write_bytes(b"\xef\xbb\xbf\r\n")
+    assert expand(str(tmp_path), folders=True) == expand(f"{tmp_path}/*.txt", folders=True) == names
+    (tmp_path / "loop").symlink_to(tmp_path)
+    with pytest.raises(UserError, match="link to a folder that it is in"):
+        expand(str(tmp_path), folders=True)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.txt", "a.txt"])
+def test_json_lines_under_another_name_are_records_but_stay_text_for_stored_work(tmp_path, name):
+    (tmp_path / name).write_text(content := as_json([{"id": 1, "text": "One."}, {"id": 2, "text": "Two."}]))
+    assert documents(tmp_path / name) == ["One.", "Two."]
+    assert documents(tmp_path / name, text_version=2) == documents(tmp_path / name, format="text") == [content]
+
+
+def test_half_an_emoji_anywhere_in_a_record_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": "\\ud83d\\ude00"}\n{"messages": [{"content": "\\ud83d"}]}')
+    records = open_records(str(tmp_path / "a.jsonl"), DataConfig()).numbered
+    assert next(records) == (1, {"a": "😀"})
+    with pytest.raises(UserError, match=r"a\.jsonl, line 2, has half a surrogate pair"):
+        next(records)
+
+
+def test_a_column_is_refused_for_a_pipe_that_has_none(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", piped(b"en,de\n"))
+    with pytest.raises(UserError, match="no columns"):
+        list(Reader(DataConfig(source_column="en")).lines("-", "source"))
 
 
 SENTENCES = st.text("ab é😀\",;'\\\u2028", min_size=1).map(lambda text: f"x{text}y")

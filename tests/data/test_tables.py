@@ -85,12 +85,15 @@ def test_instructions_are_ignored_only_when_asked(read):
     assert read("a.jsonl", record, source_column="input") == [("six", "seven")]
 
 
-def test_column_flags_apply_to_any_file_with_tabs_and_are_refused_elsewhere(read, caplog):
+def test_column_flags_apply_to_any_file_with_tabs_and_are_refused_elsewhere(read):
     tabbed = "".join(f"{source}\t{target}\tCC-BY\n" for source, target in PAIRS)
     assert read("a.txt", tabbed, source_column="2", target_column="1") == SWAPPED
     with pytest.raises(UserError, match="no single column '9'"):
         read("a.txt", tabbed, "source", source_column="9")
-    assert read("a.txt", tabbed, "source") == tabbed.splitlines() and "If it is a table" in caplog.text
+    with pytest.raises(UserError, match="could be a table"):
+        read("a.txt", tabbed, "source")
+    assert read("a.txt", tabbed, "source", format="text") == tabbed.splitlines()
+    assert read("a.txt", tabbed, "source", text_version=2) == tabbed.splitlines()
     for option, value in {"source_column": "1", "target_column": "2", "header": "yes", "quotes": "csv"}.items():
         with pytest.raises(UserError, match=f"--{option} .* cannot apply"):
             read("a.txt", BODY, "source", **{option: value})
@@ -111,16 +114,28 @@ def test_one_column_keeps_the_marks_that_its_locale_does_not_quote(read, delimit
     assert read("a.csv", text.getvalue(), "source") == lines
 
 
-def test_quotes_in_a_tsv_are_a_spreadsheets_only_where_it_would_have_put_them(read, caplog):
+def test_quotes_in_a_tsv_are_a_spreadsheets_only_where_it_would_have_put_them(read):
     assert read("a.tsv", 'Tea.\tTe.\nSalt.\t"Salt.\n"\nOil.\tOlja.\n')[1:] == [("Salt.", "Salt."), ("Oil.", "Olja.")]
     assert read("a.tsv", '"Go."\t"Gå."\nSay "no".\tSäg "nej".\n')[0] == ('"Go."', '"Gå."')
-    assert read("a.tsv", '"Come here.\tKom.\nNow."\tNu.\n') == [('"Come here.', "Kom."), ('Now."', "Nu.")]
+    assert read("a.tsv", '"Come here.\tKom.\nNow."\tNu.\n', quotes="text") == [
+        ('"Come here.', "Kom."),
+        ('Now."', "Nu."),
+    ]
     excel, speech = 'Tea.\tTe.\n"Yes, now."\t"Ja, nu."\n', 'Tea.\tTe.\n"Now."\t"Nu."\n'
-    caplog.clear()
-    assert read("a.tsv", excel)[1] == ("Yes, now.", "Ja, nu.") and "--quotes=text" in caplog.text
-    assert read("a.tsv", speech)[1] == ('"Now."', '"Nu."') and "--quotes=csv" in caplog.text
+    for unclear, guessed in [(excel, ("Yes, now.", "Ja, nu.")), (speech, ('"Now."', '"Nu."'))]:
+        with pytest.raises(UserError, match=r"line 2, has quotes[^$]*--quotes"):
+            read("a.tsv", unclear)
+        assert read("a.tsv", unclear, text_version=2)[1] == guessed
     assert read("a.tsv", excel, quotes="text")[1][0] == '"Yes, now."'
     assert read("a.tsv", speech, quotes="csv")[1][0] == "Now."
+
+
+def test_commas_that_could_be_punctuation_stop_until_a_flag_says_what_they_are(read):
+    typed = BODY.replace(",", ", ")
+    with pytest.raises(UserError, match="space after each ','"):
+        read("a.csv", typed)
+    assert read("a.csv", typed, source_column="1") == read("a.csv", f"source, target\n{typed}") == PAIRS
+    assert read("a.csv", typed, text_version=2) == PAIRS
 
 
 CELLS = st.text('ab é,;"\t\n').map(lambda text: f"{text}x.".strip())

@@ -41,7 +41,8 @@ def start(parallel: ParallelConfig, workdir: str = "") -> bool:
     return hosts.is_leader()
 
 
-def open_model(flags: Flags) -> "Runtime":
+def open_model(flags: Flags, adapt: Callable[[Config], Config] = lambda config: config) -> "Runtime":
+    """`adapt` changes the model's config before anything is compiled."""
     is_sharded = flags.present(f"parallel.{name}" for name in MESH_SIZES)
     settings = Config().override(flags.settings() | ({"parallel.strategy": "mesh"} if is_sharded else {}))
     flags.decoding(settings.decode)  # A bad option should not wait for the weights.
@@ -50,6 +51,7 @@ def open_model(flags: Flags) -> "Runtime":
 
     start(settings.parallel)
     bundle, int8 = load_bundle(flags.model, flags.step), "int8" in flags.values and flags.int8
+    bundle = bundle._replace(config=adapt(bundle.config))
     runtime = ready(bundle, settings.parallel, flags.settings().get("model.precision"), int8)
     if "mask_heads" not in flags.values:
         return runtime

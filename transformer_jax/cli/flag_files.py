@@ -1,67 +1,56 @@
-"""Flag files as editors save them, and as people paste them from a shell."""
+"""Flag files in absl's format, with quotes as in a shell.
+
+absl's own reader would keep a value's quotes and drop the space at the end of a prefix, both in silence, and it cannot
+read what Windows saves with a byte-order mark.
+"""
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 
 from transformer_jax.errors import UserError
 
-_QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|“(.*)”)(?:\s+#[^"'”]*|\s+\\)?\s*""")
 _TEXTS = {"prefix", "decode.prefix", "prompt", "stop"}  # A space at the end of one of these is a part of it.
 
 
 class FromFile(str):
-    """An argument that a flag file gave, and that the command line may therefore overrule."""
+    """An argument that knows which flag file gave it."""
 
-
-def _unquoted(text: str) -> str | None:
-    found = _QUOTED.fullmatch(text.lstrip())
-    if not found:
-        return None
-    inside = "".join(found.groups(""))
-    if found[1] is not None and re.search(r'(?<!\\)"', inside):  # As in `"Stop", he said, "now"`.
-        return None
-    return inside.replace('\\"', '"') if found[1] else inside
+    file: str
 
 
 def parse_line(line: str) -> list[str]:
-    """The arguments on one line of a flag file.
+    """The arguments on one line of a flag file. A line that could mean two things is a ValueError.
 
-    >>> parse_line('--prefix="to German: "  # For T5'), parse_line("--train.steps 5 "), parse_line("# A comment")
-    (['--prefix=to German: '], ['--train.steps=5'], [])
+    >>> parse_line('--prefix="to German: "  # For T5'), parse_line("--workdir=my runs "), parse_line("# A comment")
+    (['--prefix=to German: '], ['--workdir=my runs'], [])
     """
-    line = line.lstrip()
-    if not line or line.startswith(("#", "//")):
-        return []
-    if (whole := _unquoted(line)) is not None:
-        return [whole]
-    found = re.fullmatch(r"(--?([^\s=]+))(\s*+=|\s++(?=[^-#\\]))(.*)", line)
-    if not found:
-        return [_bare(line)]
-    value = _unquoted(found[4])
-    if value is None:
-        value = found[4] if found[2] in _TEXTS else _bare(found[4])
-    return [f"{found[1]}={value}"]
-
-
-def _bare(value: str) -> str:
-    """Without the spaces around it, a comment after it, or a shell's mark that the line goes on."""
-    return re.sub(r"(?<=\s)(#\s.*|\\)$", "", value.rstrip()).strip()
+    bare = re.fullmatch(r"""\s*(--?([\w.]+))(?:=|\s++(?![-#=\\]|$))(?!["'])(.*)""", line)
+    if not bare:
+        return [] if line.lstrip().startswith("//") else shlex.split(line.rstrip().removesuffix("\\"), comments=True)
+    value = bare[3] if bare[2] in _TEXTS else re.sub(r"\s(#\s.*|\\)$", "", bare[3].rstrip()).strip()
+    if unclear := re.search(r"""^\s*["'“‘]|\s(#\s|--\w|\\\s*$)""", value):
+        raise ValueError(f"{unclear[0].strip()} may or may not be a part of the value")
+    return [f"{bare[1]}={value}"]
 
 
 def _read(name: str, within: tuple[str, ...]) -> Iterator[str]:
-    from transformer_jax.data.readers.text import read_text, split_lines
+    from transformer_jax.data.readers.text import read_text, split_lines, without_endless_blanks
 
     path = os.path.realpath(os.path.expanduser(name))
     if path in within:
         raise UserError(f"The flag file {name} includes itself.", "Remove that --flagfile from it.")
-    try:
-        lines = list(split_lines(name, read_text(name)))
-    except OSError as error:
-        raise UserError(f"The flag file {name} cannot be read: {error.strerror}.", "Check its path.") from None
-    except UserError as error:
-        raise UserError(error.cause, "Save the flag file as UTF-8.") from None
-    yield from expanded([FromFile(argument) for line in lines for argument in parse_line(line)], (*within, path))
+    arguments: list[FromFile] = []
+    for number, line in enumerate(split_lines(name, without_endless_blanks(name, read_text(name))), 1):
+        try:
+            arguments += map(FromFile, parse_line(line))
+        except ValueError as error:
+            remedy = 'Write one flag on each line, with straight quotes around its value: --name="value".'
+            raise UserError(f"{name}, line {number}: {error}.", remedy) from None
+    for argument in arguments:
+        argument.file = name
+    yield from expanded([*arguments], (*within, path))
 
 
 def expanded(arguments: list[str], within: tuple[str, ...] = ()) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Each command's flags, in a FlagValues of its own, and the config that they stand for."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterable
@@ -17,12 +18,33 @@ from transformer_jax.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
-_LISTS_OF_FILES = {"input", "source", "target", "text", "train.tasks", *(f"data.{name}" for name in FILE_FIELDS)}
+_LISTS_OF_FILES = {"input", "source", "target", "text", "shots_from", "train.tasks"}
+_LISTS_OF_FILES |= {f"data.{name}" for name in FILE_FIELDS}
 _PLACES = {"model", "study", "output", "workdir", "train.init_from", "data.dir", "data.cache_dir", *_LISTS_OF_FILES}
-_PLACES |= {"data.tokenizer_from", "records", "shots_from"}
+_PLACES |= {"data.tokenizer_from", "records", "npz", "reference"}
 READING = ("encoding", "format", "header", "quotes", "source_column", "target_column")
 MESH_SIZES = ("fsdp", "tensor", "experts")
 _DECODING = ("beam_size", "length_penalty", "length_offset", "extra_length", "prefix")
+
+
+def _places(arguments: list[str]) -> dict[str, list[str]]:
+    """The values of each flag that names a file or a folder, without those of a flag file that is overruled."""
+    found: dict[str, list[tuple[str, str]]] = {}  # Each value, with its flag file if it has one.
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        parts = re.fullmatch(r"--?([\w.]+)(?:=(.*))?", argument, re.DOTALL)
+        if not parts or parts[1] not in _PLACES:
+            continue
+        name, value = parts[1], following if parts[2] is None else parts[2]
+        origin, kept = argument.file if isinstance(argument, FromFile) else "", []
+        for earlier, file in found.get(name, []):
+            if file == origin:
+                kept.append((earlier, file))
+            elif earlier != value:
+                cause = f"--{name}={earlier} would be overruled by {origin}, which has --{name}={value}."
+                require(file, cause, "Put --flagfile first, or leave one of them out.")
+                logger.info(f"--{name}={value} overrules --{name}={earlier} of {file}.")
+        found[name] = [*kept, (value, origin)]
+    return {name: [value for value, _ in values] for name, values in found.items()}
 
 
 class Flags:
@@ -45,8 +67,10 @@ class Flags:
             str: flags.DEFINE_string,
             list: flags.DEFINE_multi_string,
         }
-        defines[kind or type(default)](name, default, help + " Required." * required, flag_values=self.values)
-        self._required += [name] * required
+        if required:
+            help += " Required."
+            self._required.append(name)
+        defines[kind or type(default)](name, default, help, flag_values=self.values)
 
     def add_setting(self, name: str, field_name: str = "") -> None:
         """A flag for a config field. It has no default, so only a flag that is present overrides anything."""
@@ -71,8 +95,8 @@ class Flags:
     def add_model(self, hosts: bool = False) -> None:
         self.add("model", None, "A run folder, an export, a Hugging Face folder or a hub name.", str, required=True)
         self.add("step", None, "One checkpoint of a run folder, in place of the weights that its recipe selects.", int)
-        names = ["cpu_devices"] + ["coordinator", "num_processes", "process_id", "detect_cluster", *MESH_SIZES] * hosts
-        for name in names:
+        of_hosts = ["coordinator", "num_processes", "process_id", "detect_cluster", *MESH_SIZES] if hosts else []
+        for name in ["cpu_devices", *of_hosts]:
             self.add_setting(f"parallel.{name}")
 
     def add_arithmetic(self) -> None:
@@ -101,11 +125,11 @@ class Flags:
             grouped = [name for name in names if name.endswith(f".{error.flagname}")]
             remedy = suggest(grouped[0] if grouped else f"--{error.flagname}", names)
             group, dot, _ = error.flagname.partition(".")
-            is_foreign = dot and not any(name.startswith(f"--{group}.") for name in names) and not grouped
-            remedy += " For a setting of your own component, add --plugin=FILE.py." * bool(is_foreign)
+            if dot and not any(name.startswith(f"--{group}.") for name in names) and not grouped:
+                remedy += " For a setting of your own component, add --plugin=FILE.py."
             raise UserError(f"There is no flag --{error.flagname}.", remedy) from None
-        except (flags.Error, UnicodeError) as error:
-            cause = re.sub(r"^ERROR:: ", "", str(error).splitlines()[0]).rstrip(".")
+        except flags.Error as error:
+            cause = str(error).splitlines()[0].rstrip(".")
             raise UserError(
                 f"{cause[0].upper()}{cause[1:]}.", "Write it as --name=value. --help lists the flags."
             ) from None
@@ -115,24 +139,22 @@ class Flags:
                 "Write a switch as --name=false, and put quotes around a glob or a value with spaces.",
             )
         if not known_only:
-            self._check_repeats([argument for argument in arguments if not isinstance(argument, FromFile)])
+            self._settle_repeats(arguments)
         for name in self._required:
             require(self.values[name].value is not None, f"--{name} is missing.", self.values[name].help)
         return arguments
 
-    def _check_repeats(self, arguments: list[str]) -> None:
-        """The last value of a flag wins, which scripts rely on. Where that drops a file, the user is told."""
-        typed: dict[str, list[str]] = {}
-        for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-            if found := re.fullmatch(r"--?([\w.]+)(?:=(.*))?", argument, re.DOTALL):
-                typed.setdefault(found[1], []).append(following if found[2] is None else found[2])
-        for name, values in typed.items():
+    def _settle_repeats(self, arguments: list[str]) -> None:
+        """absl keeps the last value of a flag. Files add up instead, and two places for one thing are refused."""
+        reads_files = "encoding" in self.values or "data.encoding" in self.values  # `inspect` has a literal --text.
+        for name, values in _places(arguments).items():
             if name == "reference":
                 self.values[name].value = values
-            elif name in _PLACES and (dropped := [value for value in dict.fromkeys(values) if value != values[-1]]):
-                joined = f" To read them all, write --{name}={','.join(values)}." * (name in _LISTS_OF_FILES)
-                logger.warning(
-                    f"--{name} is given twice. {values[-1]} is used, and not {' or '.join(dropped)}.{joined}"
+            elif name in _LISTS_OF_FILES and reads_files:
+                self.values[name].value = ",".join(dict.fromkeys(values))
+            else:
+                require(
+                    len(set(values)) == 1, f"--{name} takes one value, and has {' and '.join(values)}.", "Keep one."
                 )
 
     def present(self, names: Iterable[str]) -> dict[str, Any]:
@@ -149,4 +171,4 @@ class Flags:
         return preset(self.preset).override(self.settings())
 
     def decoding(self, defaults: DecodeConfig) -> DecodeConfig:
-        return defaults.asked_for(**self.settings("decode"))
+        return dataclasses.replace(defaults, **self.settings("decode"))

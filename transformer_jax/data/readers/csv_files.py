@@ -4,17 +4,15 @@ import collections
 import contextlib
 import csv
 import itertools
-import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from transformer_jax.config import DataConfig
 from transformer_jax.data.readers.headers import has_known_names, is_header
-from transformer_jax.data.readers.tables import Row, Table
-from transformer_jax.data.readers.text import MAX_LINE_CHARACTERS, flag
+from transformer_jax.data.readers.tables import Row, Table, require_narrow
+from transformer_jax.data.readers.text import MAX_BLANK_LINES, MAX_LINE_CHARACTERS, flag
 from transformer_jax.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _HEAD_ROWS, _QUOTE_LINES = 50, 10_000
 _WRAPPED = re.compile(r'"(?:[^"]++|"")*+"')
@@ -44,7 +42,7 @@ def _parsed(name: str, lines: Iterable[str], first: int, **dialect: Any) -> Iter
         ) from None
 
 
-def _are_quoted(name: str, lines: list[str], first: int) -> bool:
+def _are_quoted(name: str, lines: list[str], first: int, text_version: int) -> bool:
     """Whether a spreadsheet wrapped cells of these TSV lines. It would have wrapped every cell that has a quote."""
     cells = _TSV_CELL.findall("\n".join(lines) + "\n")
     wrapped = [cell[1:-1] for cell in cells if _WRAPPED.fullmatch(cell)]
@@ -55,17 +53,17 @@ def _are_quoted(name: str, lines: list[str], first: int) -> bool:
     is_ragged = len({line.count("\t") for line in lines if line.strip()}) > 1
     if any('""' in cell for cell in wrapped) or (is_ragged if spans_cells else first == 1 and not others):
         return True
-    # Excel wraps just the cells that have a comma.
-    quoted = not spans_cells and all("," in cell for cell in wrapped) and not any("," in cell for cell in others)
-    taken, other = ("a spreadsheet's, and are removed", "text") if quoted else ("text, and are kept", "csv")
-    logger.warning(
-        f"{name}, line {first}: the quotes around whole cells are taken for {taken}. "
-        f"If that is wrong, give {flag('quotes', other)}."
+    if text_version < 3:  # It guessed by Excel, which wraps just the cells that have a comma.
+        return not spans_cells and all("," in cell for cell in wrapped) and not any("," in cell for cell in others)
+    raise UserError(
+        f"{name}, line {first}, has quotes around a whole cell, which could be a spreadsheet's or part of the text.",
+        f"Remove them with --quotes=csv, or keep them with {flag('quotes', 'text')}.",
     )
-    return quoted
 
 
-def tsv_rows(name: str, lines: Iterator[str], quotes: str) -> Iterator[Row]:
+def tsv_rows(name: str, lines: Iterator[str], options: DataConfig) -> Iterator[Row]:
+    quotes = options.quotes if options.text_version > 1 else "text"
+
     def cell(text: str) -> str:
         # Doubled quotes inside wrapping ones are no one's prose.
         return text[1:-1].replace('""', '"') if '""' in text[1:-1] and _WRAPPED.fullmatch(text) else text
@@ -79,13 +77,13 @@ def tsv_rows(name: str, lines: Iterator[str], quotes: str) -> Iterator[Row]:
     else:
         return
     lines = itertools.chain(ahead, lines)
-    if quotes == "csv" or (quotes == "auto" and _are_quoted(name, ahead, number)):
+    if quotes == "csv" or (quotes == "auto" and _are_quoted(name, ahead, number, options.text_version)):
         yield from _parsed(name, lines, number, delimiter="\t")
     else:
         yield from ((at, [cell(text) for text in line.split("\t")]) for at, line in enumerate(lines, number))
 
 
-def _dialect(name: str, head: list[str], quoting: int, columns: Collection[str], guess: bool) -> dict[str, Any]:
+def _dialect(name: str, head: list[str], quoting: int, columns: Collection[str], text_version: int) -> dict[str, Any]:
     def split(delimiter: str) -> list[list[str]]:
         rows: list[list[str]] = []
         with contextlib.suppress(UserError):
@@ -99,7 +97,7 @@ def _dialect(name: str, head: list[str], quoting: int, columns: Collection[str],
     delimiter = max("\t;,", key=evenness) if any(map(evenness, "\t;,")) else ","
     rows = split(delimiter)
     wide = [cells for cells in rows if len(cells) > 1]
-    if not guess or not wide:
+    if text_version == 1 or not wide:
         return {"delimiter": delimiter}
     # A spreadsheet quotes only its own separator, so in a single column the other marks stand bare, as in prose.
     joints = [(left[-1:], right[:1]) for cells in wide for left, right in itertools.pairwise(cells)]
@@ -109,18 +107,20 @@ def _dialect(name: str, head: list[str], quoting: int, columns: Collection[str],
         is_ragged = len({len(cells) for cells in rows}) > 1
         if (len(rows[0]) == 1 and has_known_names(rows[0], 1, columns)) or (is_prose and is_ragged):
             return {"delimiter": "\0"}  # No text has one.
-        if spaced and not any(columns):
-            logger.warning(
-                f"{name} is split at each {delimiter!r}. If that is only punctuation, give {flag('format', 'text')}."
+        if spaced and not any(columns) and text_version >= 3:
+            raise UserError(
+                f"{name} has a space after each {delimiter!r}, which could part its columns or be punctuation.",
+                f"To split there, name a column, as in --source_column=1. Otherwise give {flag('format', 'text')}.",
             )
     return {"delimiter": delimiter, "skipinitialspace": spaced}
 
 
-def csv_rows(name: str, lines: Iterator[str], quotes: str, columns: Collection[str], guess: bool) -> Iterator[Row]:
-    head, quoting = list(itertools.islice(lines, _HEAD_ROWS)), csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
+def csv_rows(name: str, lines: Iterator[str], options: DataConfig, columns: Collection[str]) -> Iterator[Row]:
+    head = list(itertools.islice(lines, _HEAD_ROWS))
+    quoting = csv.QUOTE_NONE if options.quotes == "text" else csv.QUOTE_MINIMAL
     if head and (hint := re.fullmatch(r'sep=([^"\r])', head[0])):  # Excel's way to name the separator.
         return _parsed(name, itertools.chain(head[1:], lines), 2, delimiter=hint[1], quoting=quoting)
-    dialect = _dialect(name, head, quoting, columns, guess)
+    dialect = _dialect(name, head, quoting, columns, options.text_version)
     return _parsed(name, itertools.chain(head, lines), 1, quoting=quoting, **dialect)
 
 
@@ -153,7 +153,11 @@ def as_table(name: str, rows: Iterator[Row], header: str, columns: Collection[st
     head: list[Row] = []
     for row in rows:
         ahead.append(row)
-        head += [row] * bool(_filled(row[1]))
+        require_narrow(name, len(row[1]))
+        if len(ahead) - len(head) > MAX_BLANK_LINES:
+            raise UserError(f"{name} has more than {MAX_BLANK_LINES:,} empty rows.", "Remove them.")
+        if _filled(row[1]):
+            head.append(row)
         if len(head) == _HEAD_ROWS:
             break
     if not head:
@@ -176,12 +180,10 @@ def as_table(name: str, rows: Iterator[Row], header: str, columns: Collection[st
                 if guess and (width == 1 or len(cells) > 1):  # An empty row, and not just an empty line.
                     yield number, [""] * width
             elif len(cells) < width or any(map(str.strip, cells[most:])):
-                quoted = f" If a quoted cell has a tab or a line break in it, give {flag('quotes', 'csv')}."
-                raise UserError(
-                    f"{name}, line {number}, has {len(cells)} columns where the table has {width}.",
-                    "Mend or remove that line. If it is a title above a header, name the columns that you want."
-                    + quoted * any(cell.startswith('"') or cell.endswith('"') for cell in cells),
-                )
+                remedy = "Mend or remove that line. If it is a title above a header, name the columns that you want."
+                if any(cell.startswith('"') or cell.endswith('"') for cell in cells):
+                    remedy += f" If a quoted cell has a tab or a line break in it, give {flag('quotes', 'csv')}."
+                raise UserError(f"{name}, line {number}, has {len(cells)} columns where the table has {width}.", remedy)
             else:
                 yield number, cells
 

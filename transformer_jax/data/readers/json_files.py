@@ -1,14 +1,15 @@
-"""JSON Lines, JSON arrays and Parquet: tables whose rows name their own columns."""
+"""JSON and Parquet: tables whose rows name their own columns."""
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from transformer_jax.data.readers.tables import Row, Table, plain
-from transformer_jax.data.readers.text import split_lines
+from transformer_jax.data.readers.tables import HALF_A_PAIR, Row, Table, plain
+from transformer_jax.data.readers.text import gathered, split_lines
 from transformer_jax.errors import UserError
-from transformer_jax.files import to_path
+from transformer_jax.files import parse_json, to_path
 
 _ABSENT = object()
 
@@ -42,8 +43,8 @@ def _records(name: str, records: Iterable[tuple[int, Any]], unit: str) -> Record
 
 def _loaded(name: str, text: str, line: int) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        return parse_json(text)
+    except ValueError as error:
         line += getattr(error, "lineno", 1) - 1
         raise UserError(
             f"{name}, line {line}, is not valid JSON: {getattr(error, 'msg', error)}.",
@@ -51,12 +52,42 @@ def _loaded(name: str, text: str, line: int) -> Any:
         ) from None
 
 
-def json_records(name: str, start: str, blocks: Iterable[str]) -> Records:
-    """`start` is how the text in `blocks` begins. An array is read into memory whole."""
-    if start.lstrip().startswith("["):
-        return _records(name, enumerate(_loaded(name, "".join(blocks), 1), 1), "record")
-    lines = enumerate(split_lines(name, blocks), 1)
-    return _records(name, ((number, _loaded(name, line, number)) for number, line in lines if line.strip()), "line")
+def _spread_out(text: str) -> Iterator[tuple[int, str]]:
+    """Each pretty-printed object with its first line. The next begins where a brace at the margin has closed one."""
+    line = 1
+    for one in re.split(r"(?<=\n\})(?=\s*\n\{)", text):
+        yield line + one[: len(one) - len(one.lstrip())].count("\n"), one.lstrip()
+        line += one.count("\n")
+
+
+def json_records(name: str, start: str, blocks: Iterable[str], limit: float) -> Records:
+    """`start` is how the text in `blocks` begins. All but JSON Lines is read whole, up to `limit` characters."""
+
+    def whole() -> str:
+        remedy = "Save it as JSON Lines, with one object on each line. For an array, `jq -c '.[]'` does that."
+        return "".join(gathered(blocks, limit, f"{name} is a JSON array or document", remedy))
+
+    first_line, line_end, _ = start.lstrip().partition("\n")
+    if first_line.startswith("["):
+        return _records(name, enumerate(_loaded(name, whole(), 1), 1), "record")
+    is_pretty = line_end and first_line.startswith("{") and not first_line.rstrip().endswith("}")
+    texts = _spread_out(whole()) if is_pretty else enumerate(split_lines(name, blocks), 1)
+    return _records(name, ((number, _loaded(name, text, number)) for number, text in texts if text.strip()), "line")
+
+
+def whole_characters(name: str, records: Records) -> Records:
+    """The same records. One is refused if some text in it was cut in the middle of a character."""
+
+    def checked() -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, record in records.numbered:
+            if half := HALF_A_PAIR.search(json.dumps(record, ensure_ascii=False)):
+                raise UserError(
+                    f"{name}, {records.unit} {number}, has half a surrogate pair, {half[0]!a}, as a cut emoji does.",
+                    "Mend or remove that record.",
+                )
+            yield number, record
+
+    return Records(checked(), records.unit)
 
 
 def parquet_records(name: str) -> Records:

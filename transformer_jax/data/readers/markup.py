@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, NoReturn
 from xml.parsers import expat
 
-from transformer_jax.data.readers.tables import Table
-from transformer_jax.data.readers.text import flag
+from transformer_jax.data.readers.tables import Table, require_narrow
+from transformer_jax.data.readers.text import COMPRESSED_SUFFIX, MAX_LINE_CHARACTERS, flag
 from transformer_jax.errors import UserError
 
 _ROOT = re.compile(r"\s*+(?:<(?:\?.*?\?|!--.*?--|!DOCTYPE[^[>]*+(?:\[.*?\]\s*)?)>\s*+)*+<([\w:.-]+)[\s/>]", re.S | re.I)
@@ -24,10 +24,10 @@ def markup_kind(name: str, start: str) -> str | None:
     root = found[1].lower() if (found := _ROOT.match(start)) else ""
     if root in _KINDS:
         return _KINDS[root]
-    suffix = re.search(r"\.(sgml?|xml|tmx|x?html?|xlf|xliff)(\.(gz|bz2|xz))?$", name.lower())
+    suffix = re.search(r"\.(sgml?|xml|tmx|x?html?|xlf|xliff)" + COMPRESSED_SUFFIX, name.lower())
     is_declared = re.match(r"\s*<(\?xml|!DOCTYPE)", start, re.I)
     if is_declared or root in _OTHER_ROOTS or (suffix and start.lstrip().startswith("<")):
-        return {"html": "HTML", "xliff": "XLIFF"}.get(root, "XML or SGML" + f" that begins with <{root}>" * bool(root))
+        return {"html": "HTML", "xliff": "XLIFF", "": "XML or SGML"}.get(root, f"XML or SGML that begins with <{root}>")
     return None
 
 
@@ -49,6 +49,7 @@ def _table(name: str, segments: Segments, ahead: int | None, ordered: bool = Fal
     names = list(dict.fromkeys(column for _, texts in head for column in texts))
     if not names:
         raise UserError(f"{name} is markup with no <seg> of text in it.", "Name a WMT test set or a TMX file.")
+    require_narrow(name, len(names))
     rows = ((line, [texts.get(column) for column in names]) for line, texts in itertools.chain(head, segments))
     return Table(names, rows, ordered, sparse=True)
 
@@ -154,7 +155,8 @@ def xml_table(name: str, blocks: Iterable[str]) -> Table:
         for line, tag, attributes, text in _events(name, blocks):
             if tag in ("src", "ref", "hyp"):
                 side = {"src": "source", "ref": "reference", "hyp": "system"}[tag]
-                column = f"{side} {attributes.get('translator', attributes.get('system', '')) * (tag != 'src')}".strip()
+                author = "" if tag == "src" else attributes.get("translator", attributes.get("system", ""))
+                column = f"{side} {author}".strip()
                 column += f" ({attributes['lang']})" if "lang" in attributes and tag != "hyp" else ""
             elif tag in ("/src", "/ref", "/hyp"):
                 column = ""
@@ -170,10 +172,18 @@ def xml_table(name: str, blocks: Iterable[str]) -> Table:
 def tmx_table(name: str, blocks: Iterable[str]) -> Table:
     """A column for each language. That of the header's `srclang` comes first."""
 
+    def in_small_units() -> Iterator[str]:
+        size = 0
+        for block in blocks:
+            size = 0 if "</tu>" in block else size + len(block)
+            if size > MAX_LINE_CHARACTERS:
+                raise UserError(f"{name} has a <tu> of more than {MAX_LINE_CHARACTERS:,} characters.", "Remove it.")
+            yield block
+
     def units() -> Segments:
         texts: dict[str, str] = {}
         language = source = ""
-        for line, tag, attributes, text in _events(name, blocks):
+        for line, tag, attributes, text in _events(name, in_small_units()):
             if tag == "header":
                 source = attributes.get("srclang", "").casefold()
             elif tag == "tuv":

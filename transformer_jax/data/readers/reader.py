@@ -1,5 +1,6 @@
 """The one reader of users' text: sentences, aligned pairs and documents."""
 
+import codecs
 import functools
 import itertools
 import logging
@@ -11,9 +12,17 @@ from typing import TypeVar
 
 from transformer_jax.config import DataConfig
 from transformer_jax.config.fields import require
-from transformer_jax.data.readers.formats import TABLE_KINDS, columns_for, kind_of, open_content
+from transformer_jax.data.readers.formats import TABLE_KINDS, columns_for, kind_of, memory_limit, open_content, text_of
 from transformer_jax.data.readers.tables import PAIR, Cells, Side, Table, account, choose, plain, texts
-from transformer_jax.data.readers.text import STANDARD_INPUT, display_name, flag, is_stream, read_text
+from transformer_jax.data.readers.text import (
+    MAX_LINE_CHARACTERS,
+    STANDARD_INPUT,
+    display_name,
+    flag,
+    gathered,
+    is_stream,
+    read_bytes,
+)
 from transformer_jax.errors import UserError
 from transformer_jax.files import matching, to_path
 
@@ -22,6 +31,9 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Text = TypeVar("Text", bound=Sequence[str])
 _Column = Callable[[str, Side], Iterable[str]]
+_LINE_START, _WORD_END = re.compile(r"(?<=\S\n)(?=\S)"), re.compile(r"(?<=\S)(?= \S)")
+_MOST_COMMAS = 8  # In one name.
+_SYSTEM_FILES = {"desktop.ini", "thumbs.db", "ehthumbs.db", "icon\r"}  # Those of macOS and Linux are mostly hidden.
 
 
 def groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -36,30 +48,48 @@ def _matches(pattern: str) -> list[str]:
     return matching(pattern) if re.search(r"[*?[]", pattern) else []
 
 
-def _files_in(name: str, folders: bool) -> list[str]:
+def _files_in(name: str, folders: bool, above: tuple[str, ...] = ()) -> list[str]:
     if name == STANDARD_INPUT or not to_path(name).is_dir():
         return [name]
     if not folders:
         raise UserError(f"{name} is a folder.", f"Name files in it, as in '{name.rstrip('/')}/*.txt'.")
+    real = os.path.realpath(name)
+    require(real not in above, f"{name} is a link to a folder that it is in.", "Remove the link.")
     inside = sorted(os.path.join(name, path.name) for path in to_path(name).iterdir() if not path.name.startswith("."))
-    return [file for path in inside for file in _files_in(path, True)]
+    return [file for path in inside for file in _files_in(path, True, (*above, real))]
 
 
-def expand_parts(spec: str, folders: bool = False) -> list[tuple[str, list[str]]]:
+def _is_blank(name: str) -> bool:
+    if is_stream(name) or to_path(name).stat().length > 256:
+        return False
+    return not any(block.removeprefix(codecs.BOM_UTF8).strip() for block in read_bytes(name))
+
+
+def _files_of(part: str, matches: list[str], folders: bool, text_version: int) -> list[str]:
+    names = list(dict.fromkeys(file for name in matches for file in _files_in(name, folders)))
+    if names != [part] and text_version >= 3:
+        names = [name for name in names if os.path.basename(name).lower() not in _SYSTEM_FILES]
+        # Of aligned files, an empty one stays an error: its partner's lines would meet those of the next.
+        names = [name for name in names if not (folders and _is_blank(name))]
+    require(names, f"{part} has no files with text in them.", "Name a folder of text files.")
+    return names
+
+
+def expand_parts(spec: str, folders: bool = False, text_version: int = 3) -> list[tuple[str, list[str]]]:
     """Each path or glob of a comma-separated list, with its files. A comma that is part of a name stays there.
 
-    With `folders`, a folder stands for the files in it and below it that are not hidden.
+    With `folders`, a folder stands for the files in it and below it that are neither hidden nor empty.
     """
     found, parts = [], spec.split(",")
     while parts:
-        for count in range(len(parts), 0, -1):
-            if matches := _matches(part := ",".join(parts[:count])):
-                found.append((part, [*dict.fromkeys(file for name in matches for file in _files_in(name, folders))]))
-                require(found[-1][1], f"{part} has no files in it.", "Name a folder of text files.")
+        joined = ((count, ",".join(parts[:count])) for count in range(min(len(parts), _MOST_COMMAS + 1), 0, -1))
+        for count, part in ((count, form) for count, text in joined for form in dict.fromkeys([text, text.strip()])):
+            if matches := _matches(part):
+                found.append((part, _files_of(part, matches, folders, text_version)))
                 parts = parts[count:]
                 break
         else:
-            raise UserError(f"There is no file {','.join(parts)!r}.", f"Check the path, from {os.getcwd()}.")
+            raise UserError(f"There is no file {','.join(parts).strip()!r}.", f"Check the path, from {os.getcwd()}.")
     return found
 
 
@@ -84,14 +114,14 @@ def labels_of(specs: Sequence[str]) -> list[str]:
 
 def _without_trailing(rows: Iterable[Text]) -> Iterator[Text]:
     """Without the lines, or rows of cells, that are empty and have no text after them."""
-    held: list[Text] = []
+    blank, held = None, 0
     for row in rows:
         if not any(row):
-            held.append(row)
+            blank, held = row, held + 1
             continue
-        if held:
-            yield from held
-            held = []
+        if blank is not None:
+            yield from itertools.repeat(blank, held)
+            blank, held = None, 0
         yield row
 
 
@@ -205,7 +235,7 @@ class Reader:
             return list(self._rows(name, [side], [side], several=True))
 
         def column(name: str, side: Side, number: int = 0) -> list[str]:
-            return [normalise(cells[number * (side == "target") % len(cells)]) for cells in rows_of(name, side)]
+            return [normalise(cells[number % len(cells) if side == "target" else 0]) for cells in rows_of(name, side)]
 
         def length(names: list[str], side: Side) -> int:
             return sum(1 for name in names for _ in _without_trailing(column(name, side)))
@@ -231,9 +261,14 @@ class Reader:
                 yield from (iter([line]) for line in self.lines([name], "text") if line)
             elif unit == "paragraph":
                 runs = itertools.groupby(self.lines([name], "text"), key=bool)
-                yield from (iter(["\n".join(lines)]) for is_text, lines in runs if is_text)
+                too_long = (
+                    f"{display_name(name)} has a paragraph",
+                    "Part paragraphs by blank lines, or read it by line.",
+                )
+                for lines in (lines for is_text, lines in runs if is_text):
+                    yield iter(["\n".join(gathered(lines, memory_limit(self.options, MAX_LINE_CHARACTERS), *too_long))])
             else:
-                yield _refuse_empty(_parts(read_text(name, self.options.encoding)), name)
+                yield _refuse_empty(_parts(text_of(name, self.options)), name)
 
 
 def _aligned(sources: list[str], targets: list[str], column: _Column) -> Iterator[tuple[str, str]]:
@@ -271,14 +306,19 @@ def _names(files: str | list[str]) -> list[str]:
 
 def _parts(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
     """Text cut where no tokenizer joins two characters. It ends in one newline, whether the file had none or many."""
-    text, any_text = "", False
-    for block in blocks:
-        text += block
-        while len(text) > 2 * size and text[size:].strip():
-            edge = re.compile(r"(?<=\S\n)(?=\S)").search(text, size, 2 * size)
-            edge = edge or re.compile(r"(?<=\S)(?= \S)").search(text, size, 2 * size)
-            cut = edge.start() if edge else size
-            yield text[:cut]
-            text, any_text = text[cut:], True
+    text, any_text, waiting = "", False, []
+    for block in itertools.chain(blocks, [""]):
+        waiting.append(block)
+        if block.isspace():  # To look at a run of white space again with each block would take quadratic time.
+            continue
+        text, start, waiting = text + "".join(waiting), 0, []
+        end = len(text.rstrip())
+        while len(text) > start + 2 * size and end > start + size:
+            edge = _LINE_START.search(text, start + size, start + 2 * size)
+            edge = edge or _WORD_END.search(text, start + size, start + 2 * size)
+            cut = edge.start() if edge else start + size
+            yield text[start:cut]
+            start, any_text = cut, True
+        text = text[start:]
     if any_text or text.strip():
         yield text.rstrip("\n") + "\n"

@@ -21,8 +21,9 @@ SIDE_NAMES = {
     "target": {"target", "tgt", "trg", "output", "reference", "translation", "target_text"},
     "text": {"text", "content", "prompt", "sentence"},
 }
+MAX_COLUMNS = 16_384  # As many as a spreadsheet has.
 ID_NAMES = {"id", "index", "idx", ""}
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no encoding can write it.
+HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no encoding can write it.
 
 
 class Table(NamedTuple):
@@ -41,6 +42,11 @@ class Table(NamedTuple):
     unit: str = "line"
     sparse: bool = False
     notes: str = ""
+
+
+def require_narrow(name: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise UserError(f"{name} has more than {MAX_COLUMNS:,} columns.", "Keep only those that have the text.")
 
 
 def plain(name: str) -> str:
@@ -127,7 +133,7 @@ def texts(file: str, table: Table, chosen: Sequence[int]) -> Iterator[Cells]:
             untranslated += 1
         elif len(chosen) == 1 or any(cell != "" for cell in row):
             for index, cell in zip(chosen, cells, strict=True):
-                if not isinstance(cell, str | None) or (not table.ordered and _HALF_A_PAIR.search(cell or "")):
+                if not isinstance(cell, str | None) or (not table.ordered and HALF_A_PAIR.search(cell or "")):
                     problem = "half a surrogate pair" if isinstance(cell, str) else "no text"
                     raise UserError(
                         f"{file}, {table.unit} {number}, has {problem} under {table.names[index]!r}.",
@@ -144,5 +150,5 @@ def account(file: str, table: Table, sides: Sequence[Side], chosen: Sequence[int
     taken = ", ".join(f"the {side} is {table.names[index]!r}" for side, index in zip(roles, chosen, strict=True))
     others = ", ".join(repr(name) for index, name in enumerate(table.names) if index not in chosen and name.strip())
     shown = " -> ".join(repr(cell if len(cell) <= 80 else f"{cell[:77]}...") for cell in first[:2])
-    facts = [f"{file}: {taken}.", f"Not used: {others}." * bool(others), table.notes]
+    facts = [f"{file}: {taken}.", f"Not used: {others}." if others else "", table.notes]
     return " ".join(filter(None, facts)) + f" First {'pair' if len(sides) > 1 else 'row'}: {shown}"

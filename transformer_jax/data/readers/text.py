@@ -1,26 +1,26 @@
 """Bytes to lines of text, whatever the compression, the encoding and the line ends."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import itertools
-import lzma
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from xopen import xopen
 
 from transformer_jax.errors import UserError
 from transformer_jax.files import is_remote, to_path
 
 STANDARD_INPUT = "-"
 MAX_LINE_CHARACTERS = 1 << 24
+MAX_BLANK_LINES = 1 << 20  # As many rows as a spreadsheet has.
+MAX_WHOLE_CHARACTERS = 100_000_000
+COMPRESSED_SUFFIX = r"(\.(gz|bz2|xz|zst))?$"
 _BLOCK = 1 << 16
-_COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d(1AY|\x17rE)": bz2.open, rb"\xfd7zXZ": lzma.open}
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it begins.
     codecs.BOM_UTF32_BE: "utf-32",
@@ -37,7 +37,8 @@ def display_name(name: str) -> str:
 
 def flag(name: str, value: str = "") -> str:
     """How a message names a reading option, which training has under `data.`."""
-    return f"--{name}{'=' * bool(value)}{value} (--data.{name} for training)"
+    written = f"--{name}={value}" if value else f"--{name}"
+    return f"{written} (--data.{name} for training)"
 
 
 def is_stream(name: str) -> bool:
@@ -53,14 +54,14 @@ def read_bytes(name: str) -> Iterator[bytes]:
         stream: Any = standard_input.buffer if name == STANDARD_INPUT else stack.enter_context(to_path(name).open("rb"))
         if is_remote(name) or not hasattr(stream, "peek"):
             stream = io.BufferedReader(stream)
-        if not (start := stream.peek(8)):
+        elif name != STANDARD_INPUT:
+            stream.raw.name = ""  # xopen would trust a suffix, which a browser leaves on a file that it has unpacked.
+        if not stream.peek(1):
             return
-        for magic, decompress in _COMPRESSIONS.items():
-            if re.match(magic, start):
-                stream = stack.enter_context(decompress(stream))
         try:
+            stream = xopen(stream, "rb", threads=0)
             yield from iter(lambda: stream.read1(_BLOCK), b"")
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except Exception as error:  # Each of the decompressors has its own.
             raise UserError(
                 f"{display_name(name)} is cut off or damaged: {error}.", "Download or copy it again."
             ) from None
@@ -105,14 +106,44 @@ def read_text(name: str, encoding: str = "utf-8") -> Iterator[str]:
         start += block
         if "\n" in block or len(start) > _BLOCK:
             break
-    line_end = re.compile(r"\r+\n" if "\n" in start else r"\r\n?")
-    held = ""
+    line_end = re.compile(r"\r(?<!\r\r)\r*+\n" if "\n" in start else r"\r\n?")
+    held = 0  # Returns at the end of a block, whose "\n" may be in the next.
     for block in itertools.chain([start], blocks):
-        text = held + block
-        whole = text.rstrip("\r")  # Its "\n" may be in the next block.
-        held = text[len(whole) :]
-        yield line_end.sub("\n", whole)
-    yield "\n" * len(held)
+        whole = block.rstrip("\r")
+        if not whole and held <= MAX_BLANK_LINES:
+            held += len(block)
+            continue
+        yield line_end.sub("\n", "\r" * held + whole) if whole else "\n" * held
+        held = len(block) - len(whole)
+    yield "\n" * held
+
+
+def without_endless_blanks(name: str, blocks: Iterable[str]) -> Iterator[str]:
+    """The same blocks. White space is held until text follows it, so a run of it has a limit."""
+    lines = characters = 0
+    for block in blocks:
+        end = len(block.rstrip())
+        if end:
+            lines = characters = 0
+        lines, characters = lines + block.count("\n", end), characters + len(block) - end
+        if lines > MAX_BLANK_LINES or characters > MAX_LINE_CHARACTERS:
+            raise UserError(
+                f"{display_name(name)} has more than {MAX_BLANK_LINES:,} blank lines in a row, or more than "
+                f"{MAX_LINE_CHARACTERS:,} characters of white space.",
+                "Remove them.",
+            )
+        yield block
+
+
+def gathered(texts: Iterable[str], limit: float, what: str, remedy: str) -> list[str]:
+    """The parts of something that must be in memory whole, refused as soon as they pass `limit` characters."""
+    parts, size = [], 0
+    for text in texts:
+        parts.append(text)
+        size += len(text)
+        if size > limit:
+            raise UserError(f"{what} of more than {limit:,} characters, the most that is read into memory.", remedy)
+    return parts
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
