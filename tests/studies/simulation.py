@@ -8,7 +8,7 @@ import numpy as np
 
 from transformer_jax.config import preset
 from transformer_jax.studies.arms import Arm, Grid, Inputs
-from transformer_jax.studies.design import Study, Variant
+from transformer_jax.studies.design import Origin, Study, Variant
 from transformer_jax.studies.planner import plan_study
 from transformer_jax.studies.summary import analyse
 
@@ -28,6 +28,7 @@ def arms_of(variants, sizes, tuned):
             INPUTS,
             1,
             int(1e6 * size**2),
+            Origin(),
             grids={RATE: SEARCH} if tuned else {},
         )
         for size in sizes

@@ -1,11 +1,13 @@
 """Which stored results a study trusts, and which variants stay on its report."""
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 
-from tests.helpers import FIXTURES, LANGUAGE_MODEL, random_parameters, write_lines
+from tests.helpers import LANGUAGE_MODEL, as_flags, random_parameters, write_lines
+from transformer_jax.config import registry
 from transformer_jax.studies import conduct, inputs
 
 VARY, BOTH = "--vary=train.beta1=0.5", ["baseline, seed 0", "train.beta1=0.5, seed 0"]
@@ -120,23 +122,24 @@ def test_a_variant_leaves_the_report_with_its_line_in_the_file_or_by_name(preten
     assert names(report) == ["baseline", "a", "a (train.beta1=0.1)"] and not worked
 
 
-@pytest.mark.parametrize(
-    ("flag", "statuses"), [("--seeds=3", ["done", "done", "pending"]), ("--decode.beam_size=2", ["pending"] * 2)]
-)
-@pytest.mark.slow
-def test_a_study_of_format_1_goes_on(cli, tmp_path, monkeypatch, flag, statuses):
-    folder = shutil.copytree(FIXTURES / "study", tmp_path / "study")
-    monkeypatch.setattr(conduct, "run_study", lambda *_: None)
-    monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
-    report = json.loads(cli("ablate", f"--study={folder}/study.toml", f"--workdir={folder}", "--json", flag).out)
-    assert [[run["status"] for run in row["runs"]] for row in report["variants"]] == [statuses] * 2
+def test_a_fingerprint_has_every_value_and_outlasts_new_defaults_and_new_settings(pretend, tmp_path, monkeypatch):
+    flags = ["--vary=train.optimizer=lion"]
+    first, _ = pretend(*flags)
+    (stamp,) = tmp_path.glob("s/runs/optimizer*/seed-0/run.json")
+    recipe = json.loads(stamp.read_text())["recipe"]["settings"]
+    assert (recipe["train.beta1"], recipe["lion.b2"]) == (0.9, 0.99)
+
+    settings = registry.find("optimizer", "lion").settings
+    monkeypatch.setitem(settings, "lion.b2", dataclasses.replace(settings["lion.b2"], default=0.5))
+    monkeypatch.setitem(settings, "lion.added", settings["lion.b1"])
+    again, worked = pretend(*flags)
+    assert not worked and again["variants"] == first["variants"]
+    (tmp_path / "s/study.json").unlink()  # A study that begins there now has the new default.
+    assert len(pretend(*flags)[1]) == 2
 
 
-def test_a_stored_study_of_format_2_gives_the_same_report_and_trains_nothing(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("format_2") / "study", tmp_path / "study"))
-    monkeypatch.setattr(conduct, "run_study", lambda *_: None)
-    monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
-    report = json.loads(cli("ablate", "--flagfile=flags.txt", "--workdir=.", "--json").out)
-    assert [run["status"] for run in report["runs"]] == ["done"] * 8
-    entry = report["variants"][1]["metrics"]["bits_per_byte"]
-    assert [entry["difference"], entry["p_holm"]] == pytest.approx([0.423744, 0.341687], rel=1e-4)
+def test_a_short_new_study_cuts_the_presets_warm_up_and_cannot_choose_old_text_rules(pretend, small, tmp_path):
+    base = [flag for flag in as_flags(small) if "warmup" not in flag]
+    assert pretend(VARY, base=base)[0]["baseline"]["train"]["warmup_steps"] == 5
+    file = write_lines(tmp_path / "old.toml", ["baseline.data.text_version = 1"])
+    assert "data.text_version cannot be chosen" in pretend(VARY, f"--study={file}", base=base, status=2)

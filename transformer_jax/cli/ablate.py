@@ -11,7 +11,7 @@ from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
 from transformer_jax.studies import study_file
-from transformer_jax.studies.design import baseline_of, make_study
+from transformer_jax.studies.design import Origin, baseline_of, make_study
 
 _AS_IN_A_FILE = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
 
@@ -63,7 +63,7 @@ def run(flags: Flags) -> None:
     require(flags.workdir or flags.dry_run, "--workdir is missing.", "Name a folder for the study, or add --dry_run.")
     given, shard = _given(flags), _shard(flags.shard)
     request = study_file.merged(study_file.read_study_file(flags.study) if flags.study else {}, given)
-    make_study(request, baseline := baseline_of(request))  # A mistake should not wait for JAX.
+    make_study(request, baseline := baseline_of(request), Origin())  # A mistake should not wait for JAX.
     from transformer_jax.files import strict_json
     from transformer_jax.studies import conduct, formats, preview
 

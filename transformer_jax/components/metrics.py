@@ -1,23 +1,18 @@
 """The metrics of studies. Each gives counts that add up over sentences, so that the sentences can be resampled."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import sacrebleu
 
 from transformer_jax import components
+from transformer_jax.evaluation.bleu import bleu_metric
 
 _CHRF = sacrebleu.CHRF()
 
 
-@functools.cache
-def _bleu(tokenizer: str = "none") -> sacrebleu.BLEU:
-    return sacrebleu.BLEU(tokenize=tokenizer, force=True)
-
-
 def _bleu_score(counts: Sequence[float]) -> float:
-    return _bleu()._compute_score_from_stats([int(count) for count in counts]).score
+    return bleu_metric("none")._compute_score_from_stats([int(count) for count in counts]).score
 
 
 def _chrf_score(counts: Sequence[float]) -> float:
@@ -32,7 +27,7 @@ def _ratio(counts: Sequence[float]) -> float:
 @components.metric(higher_is_better=True, combine=_bleu_score, title="BLEU")
 def bleu(hypothesis: str, reference: str, bleu_tokenizer: str) -> list[int]:
     """BLEU (Papineni et al. 2002), from sacreBLEU's own counts of n-grams."""
-    return _bleu(bleu_tokenizer)._extract_corpus_statistics([hypothesis], [[reference]])[0]
+    return bleu_metric(bleu_tokenizer)._extract_corpus_statistics([hypothesis], [[reference]])[0]
 
 
 @components.register("metric", "chrf")

@@ -2,18 +2,13 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 from typing import Any, Literal, NamedTuple
 
 from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import Affects
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.config.tree import FIELDS, setting_named
-from transformer_jax.studies.design import Changes, Variant, slug
-
-# What a stored config means by leaving a field out. Fingerprints leave out the same, so a new field changes none.
-_ABSENT = Config.from_dict({}).flat()
+from transformer_jax.studies.design import Changes, Origin, Variant, digest, slug
 
 
 class Inputs(NamedTuple):
@@ -41,8 +36,14 @@ class Inputs(NamedTuple):
     bleu_tokenizer: str = ""
     tasks: tuple[tuple[str, str], ...] = ()
 
+    def asked(self, config: Config) -> Config:
+        """As it is asked of training. The study has settled the warm-up, unless a pretrained model brings its own."""
+        if self.start and self.start.pretrained:
+            return config.without_strays()
+        return dataclasses.replace(config, explicit=config.explicit | {"train.warmup_steps"}).without_strays()
+
     def resolved(self, config: Config) -> Config:
-        return resolve(config.without_strays(), pieces=self.pieces, start=self.start).config
+        return resolve(self.asked(config), pieces=self.pieces, start=self.start).config
 
 
 class Grid(NamedTuple):
@@ -62,6 +63,7 @@ class Arm:
     inputs: Inputs
     parameters: int
     flops_per_token: int
+    origin: Origin
     scaled: Changes = dataclasses.field(default_factory=dict)
     matched: Changes = dataclasses.field(default_factory=dict)
     grids: dict[str, Grid] = dataclasses.field(default_factory=dict)
@@ -79,10 +81,6 @@ class Arm:
         return self.variant.name + f", size {self.size:g}" * (self.size != 1)
 
 
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
-
-
 def plugins_of(components: list[registry.Component]) -> dict[str, str]:
     return {f"{one.kind} {one.name}": one.plugin.digest for one in components if one.plugin}
 
@@ -91,10 +89,23 @@ def _settings(config: Config, least: Affects, most: Affects) -> Changes:
     return {
         name: value
         for name, value in config.flat().items()
-        if least <= (setting := setting_named(name)).affects <= most
-        and not setting.local
-        and value != _ABSENT.get(name, setting.default)
+        if least <= (setting := setting_named(name)).affects <= most and not setting.local
     }
+
+
+def _hashed_settings(settings: Changes, origin: Origin) -> Changes:
+    """A fingerprint takes the values as the study's own defaults and the differences from them.
+
+    That covers every value, and a setting that a later release adds makes no result stale.
+    """
+    differences = {
+        x: value for x, value in settings.items() if value != origin.defaults.get(x, setting_named(x).default)
+    }
+    return differences | ({"defaults": origin.defaults_digest} if origin.defaults_digest else {})
+
+
+def _hashed_plugins(plugins: dict[str, str], origin: Origin) -> dict[str, str]:
+    return {name: origin.plugin_names.get(code, code) for name, code in plugins.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +141,7 @@ class Run:
     @property
     def config(self) -> Config:
         """As it is asked of training."""
-        return self.arm.config.override(dict(self.values) | {"train.seed": self.seed}).without_strays()
+        return self.arm.inputs.asked(self.arm.config.override(dict(self.values) | {"train.seed": self.seed}))
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -139,25 +150,31 @@ class Run:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.recipe)
+        return _identity(self)[1]
 
     def scoring_fingerprint(self, name: str) -> str:
         """All that decides a metric's counts, given the weights."""
-        if task := dict(self.arm.inputs.tasks).get(name):
-            return digest([task, _identity(self)[1].get("decode.start_prompts")])
-        metric, settings = registry.find("metric", name), _identity(self)[1]
-        own = {flag: value for flag, value in settings.items() if flag in FIELDS or flag in metric.settings}
-        return digest([self.arm.inputs.scored_texts, self.arm.inputs.bleu_tokenizer, own, plugins_of([metric])])
+        inputs, settings = self.arm.inputs, _identity(self)[2]
+        if task := dict(inputs.tasks).get(name):
+            return digest([task, settings.get("decode.start_prompts")])
+        metric = registry.find("metric", name)
+        own = {flag: x for flag, x in settings.items() if flag in FIELDS or flag in metric.settings}
+        plugins = _hashed_plugins(plugins_of([metric]), self.arm.origin)
+        return digest([inputs.scored_texts, inputs.bleu_tokenizer, own, plugins])
 
 
 @functools.lru_cache(1 << 15)
-def _identity(run: Run) -> tuple[dict[str, Any], Changes]:
-    inputs = run.arm.inputs
+def _identity(run: Run) -> tuple[dict[str, Any], str, Changes]:
+    """Its recipe, its fingerprint, and the settings that its scores depend on."""
+    inputs, origin = run.arm.inputs, run.arm.origin
     config = inputs.resolved(run.config)
-    recipe = {
+    recipe: dict[str, Any] = {
         "settings": _settings(config, Affects.STOPPING, Affects.FUNCTION),
         "texts": inputs.texts,
         "start": inputs.weights,
-        "plugins": plugins_of(config.components()),
-    } | ({"tokenizer": inputs.tokenizer} if config.data.tokenizer_from else {})
-    return recipe, _settings(config, Affects.SCORES, Affects.SCORES)
+        "plugins": _hashed_plugins(plugins_of(config.components()), origin),
+    }
+    if config.data.tokenizer_from:
+        recipe["tokenizer"] = inputs.tokenizer
+    fingerprint = digest(recipe | {"settings": _hashed_settings(recipe["settings"], origin)})
+    return recipe, fingerprint, _hashed_settings(_settings(config, Affects.SCORES, Affects.SCORES), origin)

@@ -15,10 +15,11 @@ from etils import epath
 from transformer_jax.config import Config, ParallelConfig
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import overrides_of
+from transformer_jax.config.tree import setting_named
 from transformer_jax.files import to_path
 from transformer_jax.parallel import devices
 from transformer_jax.storage.provenance import code_record
-from transformer_jax.studies import folder, format_1, hardware, prose, slurm
+from transformer_jax.studies import folder, hardware, migrations, prose, slurm
 from transformer_jax.studies.design import Study, make_study
 from transformer_jax.studies.inputs import Reading
 from transformer_jax.studies.preview import preview
@@ -85,7 +86,7 @@ class _Command:
             if stored.get("format_version") == 1:
                 plain = dataclasses.replace(found.study, sizes=(1.0,), match="", tune={})
                 arms = survey(plain, self.read, {variant.name for variant in plain.variants[1:]}).arms
-                format_1.adopt(stored, arms, self.workdir)
+                migrations.add_fingerprints(stored, arms, self.workdir)
             commands = stored.get("commands", {}) | {variant.folder: self.words for variant in self.study.variants}
             forgotten = sorted({*stored.get("forgotten", []), *self.forget})
             folder.write_stored(found.study, found.arms[0].inputs, commands, forgotten, self.workdir)
@@ -113,7 +114,11 @@ def _slurm_job(command: _Command, assignment: Assignment) -> None:
 
 
 def _study(request: Request, baseline: Config, workdir: epath.Path) -> Study:
-    study = make_study(request, folder.as_begun(baseline, folder.read_stored(workdir)))
+    stored = folder.read_stored(workdir)
+    study = make_study(request, folder.as_begun(baseline, stored), folder.origin_of(stored))
+    for name in [*request.get("baseline", {}), *(name for one in study.variants for name in one.changes)]:
+        is_free = not setting_named(name).stored_only or study.origin.method == 1
+        require(is_free, f"{name} cannot be chosen: only stored work has another than today's.", "Leave it out.")
     return dataclasses.replace(study, overrides=overrides_of(baseline))
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from transformer_jax.config import Config, preset, registry
 from transformer_jax.config.fields import Affects, as_text, require
-from transformer_jax.config.tree import parse_value, setting_named
+from transformer_jax.config.resolving import with_fitted_warmup
+from transformer_jax.config.tree import current_defaults, parse_value, setting_named
 from transformer_jax.data.task_files import named_tasks
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.studies.study_file import Request
@@ -26,11 +27,14 @@ LIKELIHOOD_INPUTS = ("nats", "tokens", "size")
 TRANSLATION_INPUTS = ("source", "hypothesis", "reference", "bleu_tokenizer")
 
 
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
 def slug(changes: Changes) -> str:
     """A folder's name, which no other changes have."""
     words = "-".join(f"{name.partition('.')[2]}-{value}" for name, value in sorted(changes.items()))
-    digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
-    return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', words)[:60]}-{digest[:6]}"
+    return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', words)[:60]}-{digest(changes)[:6]}"
 
 
 def label(changes: Changes) -> str:
@@ -46,6 +50,23 @@ class Variant(NamedTuple):
     def folder(self) -> str:
         """It follows from the changes alone, so a variant can be renamed without being trained again."""
         return slug(self.changes) if self.changes else BASELINE
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What was fixed when a study began, so that it goes on the same in every later release.
+
+    Attributes:
+      method: 1 is that of releases 0.1 and 0.2, and 2 is today's.
+      defaults: of every built-in setting. One that a later release adds joins them with the value that changes nothing.
+      defaults_digest: of the defaults at the very beginning. It is a part of every fingerprint.
+      plugin_names: by a plugin's digest, what stands for it in fingerprints, where that is something else.
+    """
+
+    method: int = 2
+    defaults: Changes = dataclasses.field(default_factory=current_defaults)
+    defaults_digest: str = dataclasses.field(default_factory=lambda: digest(current_defaults()))
+    plugin_names: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +86,13 @@ class Study:
     file: str = ""
     tasks: dict[str, str] = dataclasses.field(default_factory=dict)  # The files of each metric that is a task.
     overrides: Changes = dataclasses.field(default_factory=dict)  # What was asked of the preset.
+    origin: Origin = dataclasses.field(default_factory=Origin)
 
     def config(self, variant: Variant) -> Config:
         """A variant's own training files replace the corpus's training set, and leave it its dev and test sets."""
         changed = self.baseline.override({"data.corpus": self.baseline.data.corpus} | variant.changes)
-        return dataclasses.replace(changed, explicit=self.baseline.explicit | set(variant.changes))
+        changed = dataclasses.replace(changed, explicit=self.baseline.explicit | set(variant.changes))
+        return changed if self.origin.method == 1 else with_fitted_warmup(changed)
 
     @property
     def tuning_seed(self) -> int:
@@ -113,7 +136,12 @@ def _variant(study: Study, name: str, given: Changes, file: str) -> Variant:
         "Study translation models and language models apart.",
     )
     # In a fine-tune, naming the preset's own value is a change too: it overrules what the model would bring.
-    before = {name: x for name, x in baseline.flat().items() if not config.train.init_from or name in baseline.explicit}
+    unused = set(baseline.stray_settings())
+    before = {
+        field: value
+        for field, value in baseline.flat().items()
+        if field in baseline.explicit or not (config.train.init_from or field in unused)
+    }
     return Variant(name, {field: x for field, x in changes.items() if field not in before or x != before[field]}, file)
 
 
@@ -172,7 +200,7 @@ def baseline_of(request: Request) -> Config:
     return (preset(name) if name else Config()).override(request.get("baseline", {}))
 
 
-def make_study(request: Request, baseline: Config) -> Study:
+def make_study(request: Request, baseline: Config, origin: Origin) -> Study:
     """Checks all that can be checked without reading a file."""
     require(
         baseline.parallel.num_processes == 1 and not baseline.parallel.detect_cluster,
@@ -202,6 +230,7 @@ def make_study(request: Request, baseline: Config) -> Study:
         margin=margin,
         file=request.get("file", ""),
         tasks=tasks,
+        origin=origin,
     )
     for name in baseline.train.tracker_names:
         registry.find("tracker", name, "A tracker")

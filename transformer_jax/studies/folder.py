@@ -5,24 +5,20 @@ import dataclasses
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from etils import epath
 
 from transformer_jax.config import Config, resolving
 from transformer_jax.config.fields import Affects, require
-from transformer_jax.config.migrations import FORMAT_VERSION
+from transformer_jax.config.migrations import FORMAT_VERSION, stored_config
 from transformer_jax.config.tree import describe, differences, setting_named
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.files import is_remote, read_json, write_json
 from transformer_jax.storage.description import require_readable
 from transformer_jax.storage.lock import Busy, locked
 from transformer_jax.studies.arms import Inputs
-from transformer_jax.studies.design import Study, Variant, label
-
-Stored = dict[str, Any]
-
-_ANY_FILE = "*"
+from transformer_jax.studies.design import Origin, Study, Variant, label
+from transformer_jax.studies.migrations import ANY_FILE, Stored, upgraded
 
 
 def read_stored(workdir: epath.Path) -> Stored:
@@ -36,8 +32,9 @@ def read_stored(workdir: epath.Path) -> Stored:
     stored = read_json(path)
     require_readable(stored, workdir)
     whole = stored.keys() >= {"baseline", "variants", "seeds", "corpus"}
+    whole &= stored["format_version"] < 3 or stored.keys() >= {"method", "defaults", "defaults_digest"}
     require(whole, f"{path} is damaged.", "Restore the file from a copy.")
-    return stored
+    return upgraded(stored)
 
 
 @contextlib.contextmanager
@@ -53,11 +50,21 @@ def held(workdir: epath.Path) -> Iterator[None]:
         yield
 
 
+def origin_of(stored: Stored) -> Origin:
+    return Origin(**{field.name: stored[field.name] for field in dataclasses.fields(Origin)}) if stored else Origin()
+
+
+def _stored_baseline(stored: Stored) -> Config:
+    return stored_config(stored["baseline"], stored["defaults"])
+
+
 def as_begun(asked: Config, stored: Stored) -> Config:
-    """The baseline, with its preset as it was when the study began."""
+    """The baseline, with its preset and the defaults as they were when the study began."""
     if not stored:
-        return asked
-    before = resolving.Resolved(Config.from_dict(stored["baseline"]), stored.get("preset", ""), stored.get("overrides"))
+        return resolving.as_new(asked)
+    before = resolving.Resolved(
+        _stored_baseline(stored), stored["preset"], stored["overrides"], defaults=stored["defaults"]
+    )
     return resolving.as_begun(asked, before)
 
 
@@ -65,7 +72,7 @@ def unlike_training(stored: Stored, baseline: Config, inputs: Inputs) -> str:
     """In words, how the stored baseline was trained otherwise."""
     changes = {
         name: values
-        for name, values in differences(Config.from_dict(stored["baseline"]), baseline).items()
+        for name, values in differences(_stored_baseline(stored), baseline.without_strays()).items()
         if setting_named(name).affects >= Affects.STOPPING and not setting_named(name).local
     }
     before = {name: digest for name, digest in stored["corpus"].items() if not name.startswith("data.test")}
@@ -85,16 +92,12 @@ def require_same_baseline(stored: Stored, baseline: Config, inputs: Inputs, work
 
 
 def _stored_variants(stored: Stored) -> list[Variant]:
-    # Format 1 does not say where a variant came from, but only a file can give one a name of its own.
-    return [
-        Variant(name, changes, file[0] if file else _ANY_FILE * (name != label(changes)))
-        for name, changes, *file in stored["variants"][1:]
-    ]
+    return [Variant(*variant) for variant in stored["variants"][1:]]
 
 
 def _is_from(variant: Variant, file: str) -> bool:
     has_moved = os.path.basename(variant.file) == os.path.basename(file) and not epath.Path(variant.file).exists()
-    return bool(file) and (variant.file in (file, _ANY_FILE) or has_moved)
+    return bool(file) and (variant.file in (file, ANY_FILE) or has_moved)
 
 
 def joined(study: Study, stored: Stored, forget: list[str]) -> Study:
@@ -113,7 +116,7 @@ def joined(study: Study, stored: Stored, forget: list[str]) -> Study:
 
 
 def require_known(forget: list[str], stored: Stored) -> None:
-    names = [variant.name for variant in _stored_variants(stored)] + stored.get("forgotten", []) if stored else []
+    names = [variant.name for variant in _stored_variants(stored)] + stored["forgotten"] if stored else []
     for name in forget:
         require(name in names, f"The study has no variant {name!r} to forget.", suggest(name, names, show=99))
 
@@ -132,5 +135,6 @@ def write_stored(
         "forgotten": forgotten,
         "seeds": study.seeds,
         "corpus": inputs.texts | inputs.scored_texts,
+        **dataclasses.asdict(study.origin),
     }
     write_json(workdir / "study.json", content)

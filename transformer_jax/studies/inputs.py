@@ -18,16 +18,16 @@ from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.downloads import DOWNLOADS, fetch
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
 from transformer_jax.data.readers.reader import expand
-from transformer_jax.data.scripts import advise_bleu_tokenizer, suited_bleu_tokenizer
 from transformer_jax.data.task_files import read_task
 from transformer_jax.data.token_files import TokenFile, is_token_file
 from transformer_jax.errors import UserError
-from transformer_jax.evaluation.reports import bleu_metric
+from transformer_jax.evaluation.bleu import choose_bleu_tokenizer
 from transformer_jax.evaluation.tasks import asked, require_fit
 from transformer_jax.files import sha256, to_path
 from transformer_jax.model.parameters import flatten
 from transformer_jax.storage.description import Bundle
-from transformer_jax.studies.arms import Inputs, digest
+from transformer_jax.studies.arms import Inputs
+from transformer_jax.studies.design import digest
 from transformer_jax.training.init_from import given_tokenizer, load_start
 
 logger = logging.getLogger(__name__)
@@ -60,16 +60,8 @@ def _bleu_tokenizer(config: Config, references: list[str]) -> str:
     tokenizer = config.decode.bleu_tokenizer
     if not config.model.has_encoder:
         return tokenizer
-    if "decode.bleu_tokenizer" in config.explicit:
-        advise_bleu_tokenizer(references, tokenizer, "--decode.bleu_tokenizer")
-    elif (suited := suited_bleu_tokenizer(references, tokenizer)) != tokenizer:
-        logger.warning(
-            f"The references have no spaces between words, so BLEU uses the tokenizer {suited} in place of "
-            f"{tokenizer}. --decode.bleu_tokenizer names another."
-        )
-        return suited
-    bleu_metric(tokenizer)  # A missing library should not wait for the training.
-    return tokenizer
+    is_given = "decode.bleu_tokenizer" in config.explicit
+    return choose_bleu_tokenizer(references, tokenizer, is_given, "--decode.bleu_tokenizer")
 
 
 def _is_elsewhere(config: Config) -> bool:

@@ -13,8 +13,9 @@ from transformer_jax.data.corpus import Corpus, Example
 from transformer_jax.data.task_files import read_task
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.evaluation.bleu import translation_scores
 from transformer_jax.evaluation.likelihood import score_pairs, score_texts
-from transformer_jax.evaluation.reports import score_examples, translation_scores
+from transformer_jax.evaluation.reports import score_examples
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.evaluation.tasks import answer, asked
 from transformer_jax.files import write_whole

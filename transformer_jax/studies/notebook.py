@@ -9,6 +9,7 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.config.resolving import overrides_of
+from transformer_jax.config.tree import setting_named
 from transformer_jax.files import PathLike
 from transformer_jax.studies import conduct, formats, preview, study_file, tables
 from transformer_jax.studies.design import baseline_of
@@ -62,7 +63,9 @@ def from_python(
     require(is_config, "Give the baseline as a Config, or else by the name of a preset.", "Write preset=NAME.")
     given = study_file.normalised({key: value for key, value in keys.items() if value is not None}, "ablate()")
     if config:
-        given |= {"preset": config.preset, "baseline": overrides_of(config) | given.get("baseline", {})}
+        # The config may have come from a model that an earlier release stored.
+        chosen = {name: x for name, x in overrides_of(config).items() if not setting_named(name).stored_only}
+        given |= {"preset": config.preset, "baseline": chosen | given.get("baseline", {})}
     file = os.fspath(study) if study else None
     request = study_file.merged(study_file.read_study_file(file) if file else {}, given)
     load_plugins(request["plugins"])

@@ -55,6 +55,8 @@ class _Job:
 
 
 def require_slurm(workdir: epath.Path) -> None:
+    cause = f"The path {os.fspath(workdir)!r} cannot stand in a script for sbatch."
+    require(os.fspath(workdir).isprintable(), cause, "Name a --workdir without line breaks or control characters.")
     require(importlib.util.find_spec("submitit"), "--launcher=slurm needs submitit.", "Install the `slurm` extra.")
     require(shutil.which("sbatch"), "There is no Slurm here: sbatch is not on the path.", "Use --launcher=local.")
     require(not is_remote(workdir), "Slurm's logs cannot go to a bucket.", "Name a --workdir on a shared file system.")

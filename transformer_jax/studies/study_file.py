@@ -1,12 +1,14 @@
 """What a study asks for, as the keys of a TOML file. Flags and Python arguments are put in the same form."""
 
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformer_jax.config.fields import as_text, require
+from transformer_jax.config.tree import FIELDS
 from transformer_jax.data.readers.text import read_text
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.files import to_path
@@ -15,6 +17,7 @@ Request = dict[str, Any]
 
 LAUNCHERS = ("local", "slurm")
 _AGAIN = "runs/again"
+_MOST_CHARACTERS, _MOST_DOTS = 1_000_000, 200  # The time to parse a key grows with the square of its parts.
 _TEXT, _TABLE = ((str,), "text"), ((dict,), "a table")
 KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "title": _TEXT,
@@ -45,6 +48,31 @@ def _dotted(table: Any, prefix: str = "") -> dict[str, Any]:
     return {name: value for key, inner in table.items() for name, value in _dotted(inner, f"{prefix}{key}.").items()}
 
 
+def _settings(table: dict[str, Any]) -> dict[str, Any]:
+    return {name: _as_in_a_flag(name, value) for name, value in _dotted(table).items()}
+
+
+def _as_in_a_flag(name: str, value: Any) -> Any:
+    """A list of files, names or weights is text with commas. Any other list is a pattern over the layers."""
+    field = FIELDS.get(name)
+    takes_commas = field and type(field.default) is str and not (field.per_layer or field.kind or field.choices)
+    return ",".join(map(str, value)) if takes_commas and isinstance(value, list | tuple) else value
+
+
+def _sbatch_options(options: dict[str, Any] | list[str]) -> dict[str, Any]:
+    """Each becomes a comment in a shell script, where a line break would begin a command."""
+    if isinstance(options, list):
+        options = {name: value or True for name, _, value in (str(one).partition("=") for one in options)}
+    for name, value in options.items():
+        is_plain = isinstance(value, str | int | float) and str(value).isprintable()
+        require(
+            re.fullmatch(r"[A-Za-z][\w-]*", str(name), re.ASCII) and is_plain,
+            f"The option {name!r} for sbatch cannot be {value!r}.",
+            "Give a name and a value on one line, as in --slurm=partition=gpu.",
+        )
+    return options
+
+
 def split(values: Any) -> list[Any]:
     """A list as it is, and text at its commas."""
     return [value.strip() for value in values.split(",") if value.strip()] if isinstance(values, str) else list(values)
@@ -73,11 +101,15 @@ def normalised(given: Mapping[str, Any], where: str) -> Request:
     for key in ("vary", "tune"):
         if not isinstance(texts := request.get(key, {}), dict):
             request[key] = parse_values(key, [texts] if isinstance(texts, str) else texts)
-    if isinstance(options := request.get("slurm"), list):
-        request["slurm"] = {name: value or True for name, _, value in (str(one).partition("=") for one in options)}
-    request |= {key: _dotted(request[key]) for key in ("baseline", "vary", "tune") if key in request}
+    if "slurm" in request:
+        request["slurm"] = _sbatch_options(request["slurm"])
+    if "baseline" in request:
+        request["baseline"] = _settings(request["baseline"])
     for key in request.keys() & {"vary", "tune"}:
-        request[key] = {name: list(x) if isinstance(x, list | tuple) else [x] for name, x in request[key].items()}
+        request[key] = {
+            name: [_as_in_a_flag(name, one) for one in (values if isinstance(values, list | tuple) else [values])]
+            for name, values in _dotted(request[key]).items()
+        }
     for name, changes in request.get("variants", {}).items():
         require(
             isinstance(changes, dict),
@@ -85,22 +117,39 @@ def normalised(given: Mapping[str, Any], where: str) -> Request:
             f'Write it as in "{name}".model.norm = "rms".',
         )
     if "variants" in request:
-        request["variants"] = {name: _dotted(changes) for name, changes in request["variants"].items()}
+        request["variants"] = {name: _settings(changes) for name, changes in request["variants"].items()}
     request |= {"task": [request["task"]]} if isinstance(request.get("task"), str) else {}
     return request | {key: split(request[key]) for key in ("metrics", "sizes") if key in request}
+
+
+def _text_of(name: str) -> str:
+    text = ""
+    try:
+        for part in read_text(name):
+            if len(text := text + part) > _MOST_CHARACTERS:
+                break
+    except UserError as error:
+        raise UserError(error.cause, "Save the study file as UTF-8.") from None
+    require(
+        len(text) <= _MOST_CHARACTERS and all(line.count(".") <= _MOST_DOTS for line in text.split("\n")),
+        f"{name} is too large or too deeply nested for a study file.",
+        f"Keep it to {_MOST_CHARACTERS:,} characters, and each line to {_MOST_DOTS} dots.",
+    )
+    return text
 
 
 def read_study_file(name: str) -> Request:
     path = to_path(name)
     require(path.exists() and not path.is_dir(), f"There is no study file {name!r}.", "Check the path.")
     try:
-        content = tomllib.loads("".join(read_text(name)))
-    except UserError as error:
-        raise UserError(error.cause, "Save the study file as UTF-8.") from None
+        request = normalised(tomllib.loads(_text_of(name)), name)
+    except RecursionError:
+        raise UserError(f"{name} is too deeply nested for a study file.", "See experiments/ for examples.") from None
+    except UserError:
+        raise
     except ValueError as error:
         remedy = "See experiments/ for examples. A path with backslashes goes in 'single quotes'."
         raise UserError(f"{name} is not TOML: {error}.", remedy) from None
-    request = normalised(content, name)
 
     def beside(spec: str) -> str:
         is_module = all(map(str.isidentifier, spec.split("."))) and not spec.endswith(".py")

@@ -8,7 +8,6 @@ import numpy as np
 from etils import epath
 
 from transformer_jax.config.migrations import FORMAT_VERSION
-from transformer_jax.config.resolving import overrides_of
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.model.parameters import count_active_parameters
 from transformer_jax.studies import scaling, tuning, verdicts
@@ -174,7 +173,7 @@ def summarise(found: Survey, workdir: epath.Path, commands: list[str]) -> Report
     runs = [run for plan in plans for run in plan.runs]
     done = [result_of(run) for run in runs if result_of(run)["status"] == "done"]
     baseline = next(arm for arm in found.arms if arm.size == study.sizes[-1])
-    resolved = baseline.inputs.resolved(study.baseline)
+    resolved = baseline.inputs.resolved(study.config(study.variants[0]))
     return {
         "format_version": FORMAT_VERSION,
         "title": study.title,
@@ -201,7 +200,7 @@ def summarise(found: Survey, workdir: epath.Path, commands: list[str]) -> Report
         "left_out": found.left_out,
         "runs": [_run_row(study, run, result_of(run), os.path.relpath(results.folder(run), workdir)) for run in runs],
         "preset": study.baseline.preset,
-        "overrides": overrides_of(study.baseline),
+        "overrides": study.overrides,
         "baseline": {group: fields for group, fields in resolved.to_dict().items() if group != "parallel"},
         "commands": commands,
     }

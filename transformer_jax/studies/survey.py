@@ -17,7 +17,7 @@ from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import count_parameters
 from transformer_jax.studies import budgets
 from transformer_jax.studies.arms import Arm, Grid, Inputs
-from transformer_jax.studies.design import Changes, Study, Variant
+from transformer_jax.studies.design import Changes, Origin, Study, Variant
 from transformer_jax.studies.twins import Twin, without_twins
 
 logger = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ class Survey(NamedTuple):
     left_out: dict[str, str]
 
 
-def _arm(variant: Variant, config: Config, inputs: Inputs) -> Arm:
+def _arm(variant: Variant, config: Config, inputs: Inputs, origin: Origin) -> Arm:
     resolved = inputs.resolved(config)
-    return Arm(variant, 1.0, config, inputs, count_parameters(resolved.model), flops_per_token(resolved))
+    return Arm(variant, 1.0, config, inputs, count_parameters(resolved.model), flops_per_token(resolved), origin)
 
 
 def _changed(arm: Arm, changes: Changes, **fields: Any) -> Arm:
-    new = _arm(arm.variant, arm.config.override(changes), arm.inputs) if changes else arm
+    new = _arm(arm.variant, arm.config.override(changes), arm.inputs, arm.origin) if changes else arm
     counted: dict[str, Any] = {
         "config": new.config,
         "parameters": new.parameters,
@@ -177,14 +177,14 @@ def survey(study: Study, read: Callable[[Config], Inputs], earlier: Collection[s
 
     def first_look(variant: Variant) -> Arm:
         config = study.config(variant)
-        arm = _arm(variant, config, read(config))
+        arm = _arm(variant, config, read(config), study.origin)
         _require_comparable(study, arm, baseline)
         return arm
 
     for name in study.metrics:
         metric_named(name)
     with blamed():
-        baseline = _arm(study.variants[0], study.baseline, read(study.baseline))
+        baseline = _arm(study.variants[0], config := study.config(study.variants[0]), read(config), study.origin)
     distinct, twins = without_twins(study, each(study.variants, first_look))
     if len(distinct) == 1:
         reasons = [f"{name} is the same as the baseline{': ' * bool(why)}{why}." for name, (_, why) in twins.items()]

@@ -7,8 +7,8 @@ from transformer_jax.config.fields import Affects
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import differences, setting_named
 from transformer_jax.model.flops import program_digest
-from transformer_jax.studies.arms import Arm, digest
-from transformer_jax.studies.design import Changes, Study
+from transformer_jax.studies.arms import Arm
+from transformer_jax.studies.design import Changes, Study, digest
 
 _READ_BY_DECODING = ("model.start_token", "model.max_positions")  # So a forward pass does not show them.
 

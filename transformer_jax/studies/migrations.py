@@ -1,15 +1,45 @@
-"""Gives fingerprints to the results of a study that was stored without them, where its folder vouches for them."""
+"""Brings a study that an earlier release stored to today's format. Format 1 is release 0.1's, and format 2 is 0.2's."""
+
+from typing import Any
 
 from etils import epath
 
-from transformer_jax.config import Config
+from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import Affects
-from transformer_jax.config.tree import differences, setting_named
+from transformer_jax.config.migrations import defaults_of, stored_config
+from transformer_jax.config.tree import current_defaults, differences, setting_named
 from transformer_jax.files import write_json
 from transformer_jax.studies.arms import Arm, Run
-from transformer_jax.studies.folder import Stored
+from transformer_jax.studies.design import Variant, label
 from transformer_jax.studies.results import read_or_nothing
 from transformer_jax.training.logging.metrics import read_metrics, series
+
+Stored = dict[str, Any]  # What `study.json` holds.
+
+ANY_FILE = "*"  # In place of the study file that a variant came from, where that is not known.
+
+
+def _plugin_names(known: dict[str, str]) -> dict[str, str]:
+    """Releases 0.1 and 0.2 hashed a plugin's bytes. The code that first has those bytes keeps that name for good."""
+    names = dict(known)
+    for plugin in [one.plugin for one in registry.every() if one.plugin]:
+        old = plugin.sha256 if plugin.spec else plugin.hashes["cell.py"]
+        if old not in names.values():
+            names.setdefault(plugin.digest, old)
+    return names
+
+
+def upgraded(stored: Stored) -> Stored:
+    """With all that today's format has. `format_version` stays as it is until the file is written again."""
+    stored = {"preset": "", "overrides": None, "commands": {}, "forgotten": [], "plugin_names": {}} | stored
+    if stored["format_version"] == 1:
+        # Only a file can give a variant a name of its own.
+        stored["variants"] = [Variant(name, x, "" if name == label(x) else ANY_FILE) for name, x in stored["variants"]]
+    if stored["format_version"] < 3:
+        stored |= {"method": 1, "defaults_digest": ""}
+    if stored["method"] == 1:
+        stored["plugin_names"] = _plugin_names(stored["plugin_names"])
+    return stored | {"defaults": current_defaults() | defaults_of(stored)}
 
 
 def _differ(old: Config, new: Config, least: Affects, most: Affects) -> bool:
@@ -19,16 +49,19 @@ def _differ(old: Config, new: Config, least: Affects, most: Affects) -> bool:
 
 def _is_trained_as(run: Run, baseline: Arm, folder: epath.Path) -> bool:
     if own := read_or_nothing(folder / "config.json"):
-        asked, trained = run.arm.inputs.resolved(run.config), Config.from_dict(own)
+        asked, trained = run.arm.inputs.resolved(run.config), stored_config(own, run.arm.origin.defaults)
         return own.get("corpus") == run.arm.inputs.texts and not _differ(trained, asked, Affects.STOPPING, max(Affects))
     # `study.json` knows only the baseline's text, and may have been rewritten for another number of steps.
     steps, has_ended = series(read_metrics(folder), "loss")[0], read_or_nothing(folder / "result.json").get("scores")
     return run.arm.inputs.texts == baseline.inputs.texts and (not has_ended or steps[-1:] in ([], [run.steps]))
 
 
-def adopt(stored: Stored, arms: list[Arm], workdir: epath.Path) -> None:
-    """The stored baseline is trained like the first of the `arms`, which are neither scaled nor matched."""
-    baseline, before = arms[0], Config.from_dict(stored["baseline"])
+def add_fingerprints(stored: Stored, arms: list[Arm], workdir: epath.Path) -> None:
+    """To the results of format 1, which had none, where the folder vouches for them.
+
+    The stored baseline is trained like the first of the `arms`, which are neither scaled nor matched.
+    """
+    baseline, before = arms[0], stored_config(stored["baseline"], stored["defaults"])
     tested_on = {name: digest for name, digest in stored["corpus"].items() if name.startswith("data.test")}
     now = {name: digest for name, digest in baseline.inputs.scored_texts.items() if name.startswith("data.test")}
     scored_alike = tested_on == now and not _differ(before, baseline.config, Affects.SCORES, Affects.SCORES)

@@ -1,0 +1,65 @@
+"""Studies that earlier releases stored open with their own numbers, and go on with their own values and method."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.helpers import FIXTURES
+from transformer_jax.config import registry
+from transformer_jax.studies import conduct
+
+RELEASE_2 = FIXTURES.with_name("release_0.2") / "study"
+EXPECTED = json.loads((RELEASE_2 / "expected.json").read_text())
+
+
+@pytest.fixture
+def opened(cli, tmp_path, monkeypatch):
+    """The report of a copy of a stored study."""
+    monkeypatch.setattr(registry, "_PLUGGED", dict(registry._PLUGGED))
+    monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
+
+    def ablate(folder, *flags, trains=False):
+        if not (tmp_path / "study").exists():
+            monkeypatch.chdir(shutil.copytree(folder, tmp_path / "study"))
+        if not trains:
+            monkeypatch.setattr(conduct, "run_study", lambda *_: None)
+        described = "--flagfile=flags.txt" if (folder / "flags.txt").exists() else "--study=study.toml"
+        return json.loads(cli("ablate", described, "--workdir=.", "--json", "--jobs=1", *flags).out)
+
+    return ablate
+
+
+@pytest.mark.parametrize(
+    ("flag", "statuses"), [("--seeds=3", ["done", "done", "pending"]), ("--decode.beam_size=2", ["pending"] * 2)]
+)
+@pytest.mark.slow
+def test_a_study_of_format_1_goes_on(opened, flag, statuses):
+    report = opened(FIXTURES / "study", flag)
+    assert [[run["status"] for run in row["runs"]] for row in report["variants"]] == [statuses] * 2
+
+
+def test_a_study_of_format_2_gives_the_same_report_and_trains_nothing(opened):
+    report = opened(FIXTURES.with_name("format_2") / "study")
+    assert [run["status"] for run in report["runs"]] == ["done"] * 8
+    entry = report["variants"][1]["metrics"]["bits_per_byte"]
+    assert [entry["difference"], entry["p_holm"]] == pytest.approx([0.423744, 0.341687], rel=1e-4)
+
+
+def test_a_study_of_release_2_lacks_only_its_unfinished_run_even_after_a_comment_in_its_plugin(opened, tmp_path):
+    for _ in range(2):
+        left = [(run["variant"], run["seed"]) for run in opened(RELEASE_2)["runs"] if run["status"] != "done"]
+        assert left == [("train.optimizer=muon", 2)]
+        with open(tmp_path / "study/idea.py", "a") as plugin:
+            plugin.write("# A comment.\n")
+
+
+@pytest.mark.slow
+def test_a_study_of_release_2_ends_with_that_releases_numbers(opened, tmp_path):
+    for row in opened(RELEASE_2, trains=True)["variants"]:
+        expected = EXPECTED[row["name"]]
+        assert row["tuned"]["train.learning_rate"]["chosen"] == expected["rate"]
+        assert [run["scores"]["bits_per_byte"] for run in row["runs"]] == pytest.approx(expected["scores"], rel=1e-3)
+        assert row["metrics"]["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.01, abs=2e-3)
+    (log,) = tmp_path.glob("study/runs/*/*/train.log")
+    assert "Resuming from step 20" in log.read_text()
