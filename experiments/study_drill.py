@@ -79,23 +79,23 @@ def twins(folder: Path, count: int) -> bool:
     import dataclasses
 
     from transformer_jax.files import to_path
-    from transformer_jax.studies import hardware
-    from transformer_jax.studies.design import Variant, baseline_of, make_study
-    from transformer_jax.studies.inputs import Reading
-    from transformer_jax.studies.planner import plan_study
-    from transformer_jax.studies.results import Results
-    from transformer_jax.studies.runner import Assignment, run_study
-    from transformer_jax.studies.summary import analyse
-    from transformer_jax.studies.survey import survey
+    from transformer_jax.studies.plan.inputs import InputReader
+    from transformer_jax.studies.plan.planner import plan_study
+    from transformer_jax.studies.plan.variants import design_study
+    from transformer_jax.studies.report.summary import analyse
+    from transformer_jax.studies.run import hardware
+    from transformer_jax.studies.run.local import Assignment, run_locally
+    from transformer_jax.studies.run.store import Results
+    from transformer_jax.studies.spec import Variant, baseline_of, make_study
 
     plans, workdir = [], to_path(folder)
     for number in range(count + 1):
         settings = SETTINGS | {"train.seed": 100 * number, "train.checkpoint_every": 0}
         request = {"preset": "shakespeare", "baseline": settings, "vary": {"train.beta1": [0.5]}, "tune": {RATE: []}}
-        found = survey(study := make_study(request, baseline_of(request)), Reading(workdir / "cache"))
+        found = design_study(study := make_study(request, baseline_of(request)), InputReader(workdir / "cache"))
         name = f"seeds from {100 * number}"
         arms = [dataclasses.replace(found.arms[0], variant=Variant(name, {"train.seed": 100 * number}))]
-        run_study(found._replace(arms=arms), Assignment([name], study.seeds), workdir, hardware.this_machine(), 0)
+        run_locally(found._replace(arms=arms), Assignment([name], study.seeds), workdir, hardware.this_machine(), 0)
         plans += plan_study(study, arms, results := Results(workdir, study.metrics))
     rows = analyse(study, plans, results)[0]
     for row in rows:

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from transformer_jax.api import ablate, load, metrics, train
+    from transformer_jax.api import load, metrics, train
+    from transformer_jax.studies.ablate import ablate
 
 __version__ = "0.3.0"
 __all__ = ["ablate", "load", "metrics", "train"]
@@ -13,7 +14,8 @@ __all__ = ["ablate", "load", "metrics", "train"]
 def __getattr__(name: str) -> Any:
     # Importing on first use keeps JAX out of `--help`.
     if name in __all__:
-        return getattr(importlib.import_module("transformer_jax.api"), name)
+        module = "studies.ablate" if name == "ablate" else "api"
+        return getattr(importlib.import_module(f"transformer_jax.{module}"), name)
     if name in ("components", "config", "model", "ops"):
         return importlib.import_module(f"transformer_jax.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,25 +1,27 @@
-"""The Python interface: `load` a model, `train` one, or `ablate` its parts."""
+"""The Python interface: `load` a model, or `train` one. `ablate` is in `studies`, which is slow to import."""
 
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformer_jax.config import Config, DecodeConfig, ParallelConfig
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import as_new
+from transformer_jax.data import corpus, task_files
+from transformer_jax.data.readers import reader
 from transformer_jax.decoding.generation import generate
 from transformer_jax.decoding.runtime import Runtime, ready
 from transformer_jax.decoding.sampling import Sampling
 from transformer_jax.decoding.translation import Handling, Translator
+from transformer_jax.evaluation import reports, tasks
 from transformer_jax.evaluation.likelihood import score_lines
 from transformer_jax.files import PathLike, to_path
+from transformer_jax.inspection.tracing import Trace, trace
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.parallel import devices
-
-if TYPE_CHECKING:
-    from transformer_jax.inspection.tracing import Trace
-    from transformer_jax.studies.notebook import StudyResults
+from transformer_jax.training.logging.metrics import read_metrics
+from transformer_jax.training.train import run_training
 
 
 def _listed(texts: str | Sequence[str]) -> list[str]:
@@ -112,10 +114,6 @@ class Model:
         records: bool = False,
     ) -> dict[str, Any]:
         """What the `evaluate` command prints for these files. `records` adds a record for each example of a task."""
-        from transformer_jax.data import corpus, task_files
-        from transformer_jax.data.readers import reader
-        from transformer_jax.evaluation import reports, tasks
-
         is_clear = [task, text, source].count(None) == 2 and (source or not reference)
         require(is_clear, "It is not clear what to evaluate on.", "Give a task, a text, or a source and its reference.")
         if task is not None:
@@ -145,59 +143,38 @@ class Model:
         scores = score_lines(self._runtime, _listed(target), sources, self._options(prefix=prefix).prefix)
         return _like(target, scores if per_token else [math.fsum(tokens) for tokens in scores])
 
-    def trace(self, text: str, target: str | None = None, *, prefix: str | None = None) -> "Trace":
+    def trace(self, text: str, target: str | None = None, *, prefix: str | None = None) -> Trace:
         """The named arrays of one forward pass. A translation model's target is its own translation by default."""
-        from transformer_jax.inspection.tracing import trace
-
         return trace(self._runtime, text, target, self._options(prefix=prefix))
 
 
 def load(
-    model: PathLike, *, step: int | None = None, parallel: ParallelConfig | None = None, int8: bool = False
+    model: PathLike,
+    *,
+    step: int | None = None,
+    parallel: ParallelConfig | None = None,
+    int8: bool = False,
+    allow_changed_plugins: bool = False,
 ) -> Model:
     """Opens a run folder, an export, a Hugging Face folder or a hub name. `step` picks one checkpoint of a run.
 
     A `parallel` whose strategy is `mesh` shards the weights. `int8` rounds the matrices to 8 bits, which makes one
-    prompt faster and changes the results a little.
+    prompt faster and changes the results a little. `allow_changed_plugins` uses a plugin although its code has changed
+    since training.
     """
     devices.start(parallel := parallel or ParallelConfig())
-    return Model(ready(load_bundle(model, step), parallel, int8=int8))
+    return Model(ready(load_bundle(model, step, allow_changed_plugins), parallel, int8=int8))
 
 
 def train(config: Config, workdir: PathLike) -> None:
     """Trains in `workdir`, or resumes the run that is there. `load(workdir)` then gives the model."""
-    from transformer_jax.training.train import run_training  # Optax and Orbax are slow to import.
-
     run_training(as_new(config), to_path(workdir))
 
 
 def metrics(workdir: PathLike) -> list[dict[str, Any]]:
     """A run's logged values as one row for each step, ready for `pandas.DataFrame`. The run may still be going."""
-    from transformer_jax.training.logging.metrics import read_metrics
-
     require((to_path(workdir) / "metrics.jsonl").exists(), f"{workdir} has no metrics.jsonl.", "Name a run folder.")
     rows: dict[int, dict[str, Any]] = {}
     for row in read_metrics(to_path(workdir)):
         rows.setdefault(row["step"], {}).update(row)
     return list(rows.values())
-
-
-def ablate(
-    config: Config | None = None,
-    workdir: PathLike | None = None,
-    *,
-    study: PathLike | None = None,
-    dry_run: bool = False,
-    **keys: Any,
-) -> "StudyResults":
-    """Runs a study in `workdir`, or goes on with it, as the `ablate` command does.
-
-    Args:
-      config: the baseline. Without one, it comes from the keys `preset` and `baseline`.
-      study: a study file, which the other arguments override.
-      dry_run: check the files and estimate the cost, and train nothing.
-      keys: those of a study file, as in `vary={"model.norm": ["rms"]}, tune=["train.learning_rate"], seeds=3`.
-    """
-    from transformer_jax.studies.notebook import from_python
-
-    return from_python(config, workdir, study, dry_run, keys)

@@ -7,9 +7,10 @@ from tests.helpers import as_flags, write_lines
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.files import write_json
 from transformer_jax.storage.provenance import code_record
-from transformer_jax.studies import conduct, report
-from transformer_jax.studies.planner import plan_study
-from transformer_jax.studies.results import Results
+from transformer_jax.studies import ablate
+from transformer_jax.studies.plan.planner import plan_study
+from transformer_jax.studies.report import writers
+from transformer_jax.studies.run.store import Results
 
 
 @pytest.fixture
@@ -40,14 +41,14 @@ def pretend(cli, small, tmp_path, monkeypatch):
                 result["scored"] = {name: run.scoring_fingerprint(name) for name in found.study.metrics}
                 write_json(results.make_room(run) / "result.json", result)
 
-    def ablate(*flags, status=0, drawn=False, base=None):
+    def command(*flags, status=0, drawn=False, base=None):
         worked.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(conduct, "run_study", run_study)
+            patch.setattr(ablate, "run_locally", run_study)
             if not drawn:
-                patch.setattr(report, "write_files", lambda *_: None)
+                patch.setattr(writers, "write_files", lambda *_: None)
             flags = [*(base or as_flags(small)), *["--seeds=1"] * ("--seeds" not in str(flags)), *flags]
             output = cli("ablate", "--json", f"--workdir={tmp_path}/s", *flags, status=status)
         return output.err if status else (json.loads(output.out), list(worked))
 
-    return ablate
+    return command

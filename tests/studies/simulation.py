@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from transformer_jax.config import preset
-from transformer_jax.studies.arms import Arm, Grid, Inputs
-from transformer_jax.studies.design import Origin, Study, Variant
-from transformer_jax.studies.planner import plan_study
-from transformer_jax.studies.summary import analyse
+from transformer_jax.studies.plan.arms import Arm, Grid, Inputs
+from transformer_jax.studies.plan.planner import plan_study
+from transformer_jax.studies.report.summary import analyse
+from transformer_jax.studies.spec import Origin, Study, Variant
 
 RATE, BLOCKS, TOKENS = "train.learning_rate", 20, 500
 CONFIG, INPUTS = preset("shakespeare"), Inputs({}, "test", {}, "", 64, "", 10**9)

@@ -8,7 +8,8 @@ import pytest
 
 from tests.helpers import LANGUAGE_MODEL, as_flags, random_parameters, write_lines
 from transformer_jax.config import registry
-from transformer_jax.studies import conduct, inputs
+from transformer_jax.studies import ablate
+from transformer_jax.studies.plan import inputs
 
 VARY, BOTH = "--vary=train.beta1=0.5", ["baseline, seed 0", "train.beta1=0.5, seed 0"]
 PLUGIN = """
@@ -96,14 +97,14 @@ def test_a_truncated_result_is_made_again_and_mixed_code_is_told(pretend, tmp_pa
 
 
 def test_a_command_that_begins_and_ends_within_another_loses_no_row(pretend, monkeypatch):
-    report = conduct._Command.report
+    report = ablate._Command.report
 
     def after_another(command):
-        monkeypatch.setattr(conduct._Command, "report", report)
+        monkeypatch.setattr(ablate._Command, "report", report)
         pretend("--vary=train.beta2=0.5")
         return report(command)
 
-    monkeypatch.setattr(conduct._Command, "report", after_another)
+    monkeypatch.setattr(ablate._Command, "report", after_another)
     first, _ = pretend(VARY)
     assert names(first) == ["baseline", "train.beta1=0.5", "train.beta2=0.5"] and len(first["commands"]) == 2
 

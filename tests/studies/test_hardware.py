@@ -1,7 +1,7 @@
 import pytest
 
 from transformer_jax.config import ParallelConfig, UserError
-from transformer_jax.studies.hardware import Machine, default_jobs, shares
+from transformer_jax.studies.run.hardware import Machine, default_jobs, shares
 
 ONE, SHARDED = ParallelConfig(), ParallelConfig(strategy="mesh", fsdp=2)
 

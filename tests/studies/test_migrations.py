@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import FIXTURES
 from transformer_jax.config import registry
-from transformer_jax.studies import conduct
+from transformer_jax.studies import ablate
 
 RELEASE_2 = FIXTURES.with_name("release_0.2") / "study"
 EXPECTED = json.loads((RELEASE_2 / "expected.json").read_text())
@@ -17,17 +17,17 @@ EXPECTED = json.loads((RELEASE_2 / "expected.json").read_text())
 def opened(cli, tmp_path, monkeypatch):
     """The report of a copy of a stored study."""
     monkeypatch.setattr(registry, "_PLUGGED", dict(registry._PLUGGED))
-    monkeypatch.setattr("transformer_jax.studies.report.write_files", lambda *_: None)
+    monkeypatch.setattr("transformer_jax.studies.report.writers.write_files", lambda *_: None)
 
-    def ablate(folder, *flags, trains=False):
+    def command(folder, *flags, trains=False):
         if not (tmp_path / "study").exists():
             monkeypatch.chdir(shutil.copytree(folder, tmp_path / "study"))
         if not trains:
-            monkeypatch.setattr(conduct, "run_study", lambda *_: None)
+            monkeypatch.setattr(ablate, "run_locally", lambda *_: None)
         described = "--flagfile=flags.txt" if (folder / "flags.txt").exists() else "--study=study.toml"
         return json.loads(cli("ablate", described, "--workdir=.", "--json", "--jobs=1", *flags).out)
 
-    return ablate
+    return command
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import math
 import pytest
 
 from tests.studies.simulation import CONFIG, RATE, SEARCH, arms_of
-from transformer_jax.studies import tuning
-from transformer_jax.studies.arms import Grid
-from transformer_jax.studies.design import Study
-from transformer_jax.studies.planner import plan_study, search
-from transformer_jax.studies.runner import Assignment
+from transformer_jax.studies.analysis import tuning
+from transformer_jax.studies.plan.arms import Grid
+from transformer_jax.studies.plan.planner import plan_study, search
+from transformer_jax.studies.run.local import Assignment
+from transformer_jax.studies.spec import Study
 
 
 def bowl(best):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.helpers import FIXTURES
-from transformer_jax.studies.plots import figures
+from transformer_jax.studies.report.plots import figures
 
 NAME = r"=1+1 | <b>50% d_k & $x^2$ \ [a](b) 猫</b>"
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.studies.simulation import Truth, simulated
-from transformer_jax.evaluation.significance import resamples
-from transformer_jax.studies import tuning, verdicts
+from transformer_jax.studies.analysis import tuning, verdicts
+from transformer_jax.studies.analysis.significance import resamples
 
 SIZES = (0.5, 1.0, 2.0)
 

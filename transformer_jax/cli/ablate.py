@@ -11,7 +11,7 @@ from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
 from transformer_jax.studies import study_file
-from transformer_jax.studies.design import Origin, baseline_of, make_study
+from transformer_jax.studies.spec import Origin, baseline_of, make_study
 
 _AS_IN_A_FILE = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
 
@@ -65,11 +65,12 @@ def run(flags: Flags) -> None:
     request = study_file.merged(study_file.read_study_file(flags.study) if flags.study else {}, given)
     make_study(request, baseline := baseline_of(request), Origin())  # A mistake should not wait for JAX.
     from transformer_jax.files import strict_json
-    from transformer_jax.studies import conduct, formats, preview
+    from transformer_jax.studies import ablate
+    from transformer_jax.studies.report import dry_run, writers
 
     if flags.dry_run:
-        print((strict_json if flags.json else preview.as_text)(conduct.dry_run(request, baseline, flags.workdir)))
+        print((strict_json if flags.json else dry_run.as_text)(ablate.estimate_study(request, baseline, flags.workdir)))
         return
-    report = conduct.conduct(request, baseline, flags.workdir, study_file.as_command(flags.study, given), shard)
-    print((strict_json if flags.json else formats.markdown)(report).rstrip())
-    conduct.require_some_result(report)
+    report = ablate.run_study(request, baseline, flags.workdir, study_file.as_command(flags.study, given), shard)
+    print((strict_json if flags.json else writers.markdown)(report).rstrip())
+    ablate.require_some_result(report)

@@ -21,6 +21,6 @@ def as_flags(arguments: list[str]) -> list[str]:
 
 def run(flags: Flags) -> None:
     from transformer_jax.files import strict_json
-    from transformer_jax.studies.comparing import as_text, compare_runs
+    from transformer_jax.studies.compare import as_text, compare_runs
 
     print((strict_json if flags.json else as_text)(compare_runs(flags.run)))

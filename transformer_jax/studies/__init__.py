@@ -1,9 +1,9 @@
-"""Ablation studies, in four stages of which each knows only the one before.
+"""Ablation studies. `ablate` leads through four stages, of which each knows only those before it.
 
-plan: `study_file`, `design`, `survey` (with `inputs`, `twins` and `budgets`), `arms`, `planner`
-run: `folder`, `results`, `runner`, `workers` and `worker`, `tasks`, `measuring`, `slurm`
-analyse: `summary`, `tuning`, `scaling`, `verdicts`
-render: `prose`, `tables`, `formats`, `plots`, `report`
+plan: from the study that was asked for (`spec`, `study_file`) to its arms, and to the runs that they need.
+analysis: from results to verdicts, which also say where more seeds are needed.
+run: trains and scores the runs, and keeps their results.
+report: words, tables, figures and files.
 
-`conduct` leads through them.
+`folder` keeps `study.json`, and `migrations` opens that of an earlier release.
 """

@@ -16,9 +16,9 @@ from transformer_jax.errors import UserError, suggest
 from transformer_jax.files import is_remote, read_json, write_json
 from transformer_jax.storage.description import require_readable
 from transformer_jax.storage.lock import Busy, locked
-from transformer_jax.studies.arms import Inputs
-from transformer_jax.studies.design import Origin, Study, Variant, label
 from transformer_jax.studies.migrations import ANY_FILE, Stored, upgraded
+from transformer_jax.studies.plan.arms import Inputs
+from transformer_jax.studies.spec import Origin, Study, Variant, label
 
 
 def read_stored(workdir: epath.Path) -> Stored:

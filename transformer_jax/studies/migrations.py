@@ -9,9 +9,9 @@ from transformer_jax.config.fields import Affects
 from transformer_jax.config.migrations import defaults_of, stored_config
 from transformer_jax.config.tree import current_defaults, differences, setting_named
 from transformer_jax.files import write_json
-from transformer_jax.studies.arms import Arm, Run
-from transformer_jax.studies.design import Variant, label
-from transformer_jax.studies.results import read_or_nothing
+from transformer_jax.studies.plan.arms import Arm, Run
+from transformer_jax.studies.run.store import read_or_nothing
+from transformer_jax.studies.spec import Variant, label
 from transformer_jax.training.logging.metrics import read_metrics, series
 
 Stored = dict[str, Any]  # What `study.json` holds.

@@ -1,0 +1,1 @@
+"""From results to verdicts. `verdicts` has the rules, and `significance` the test."""

@@ -1,0 +1,180 @@
+"""An arm is a variant at one size, with all that was found out about it. A run is one training of an arm."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, NamedTuple
+
+from transformer_jax.config import Config, registry
+from transformer_jax.config.fields import Affects
+from transformer_jax.config.resolving import Start, resolve
+from transformer_jax.config.tree import FIELDS, setting_named
+from transformer_jax.studies.spec import Changes, Origin, Variant, digest, slug
+
+
+class Inputs(NamedTuple):
+    """What an arm reads, by its content.
+
+    Attributes:
+      texts: a hash for each file field of the training and dev sets.
+      split: the one that is scored. `scored_texts` are its files' hashes, and `references` that of its target text.
+      pieces: the size of the tokenizer, and `tokenizer` its hash.
+      tokens: target tokens in the training set. It is 0 if a dry run did not find the corpus.
+      weights: a hash of the model to `start` from.
+      bleu_tokenizer: the one that was asked for, or else one that suits the script of the references.
+      tasks: by metric, a hash of each task's questions.
+    """
+
+    texts: dict[str, str]
+    split: str
+    scored_texts: dict[str, str]
+    references: str
+    pieces: int
+    tokenizer: str
+    tokens: int
+    start: Start | None = None
+    weights: str = ""
+    bleu_tokenizer: str = ""
+    tasks: tuple[tuple[str, str], ...] = ()
+
+    def asked(self, config: Config) -> Config:
+        """As it is asked of training. The study has settled the warm-up, unless a pretrained model brings its own."""
+        if self.start and self.start.pretrained:
+            return config.without_strays()
+        return dataclasses.replace(config, explicit=config.explicit | {"train.warmup_steps"}).without_strays()
+
+    def resolved(self, config: Config) -> Config:
+        return resolve(self.asked(config), pieces=self.pieces, start=self.start).config
+
+
+class Grid(NamedTuple):
+    """The values of a tuned field. A search begins at `values[start]`. A list has no start: all are tried."""
+
+    values: list[Any]
+    start: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Arm:
+    """`config` is as it is asked of training, and already has what `scaled` and `matched` changed."""
+
+    variant: Variant
+    size: float
+    config: Config
+    inputs: Inputs
+    parameters: int
+    flops_per_token: int
+    origin: Origin
+    scaled: Changes = dataclasses.field(default_factory=dict)
+    matched: Changes = dataclasses.field(default_factory=dict)
+    grids: dict[str, Grid] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def resolved(self) -> Config:
+        return self.inputs.resolved(self.config)
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self.resolved.batch_rows * self.resolved.data.max_length
+
+    @property
+    def name(self) -> str:
+        return self.variant.name + f", size {self.size:g}" * (self.size != 1)
+
+
+def plugins_of(components: list[registry.Component]) -> dict[str, str]:
+    return {f"{one.kind} {one.name}": one.plugin.digest for one in components if one.plugin}
+
+
+def _settings(config: Config, least: Affects, most: Affects) -> Changes:
+    return {
+        name: value
+        for name, value in config.flat().items()
+        if least <= (setting := setting_named(name)).affects <= most and not setting.local
+    }
+
+
+def _hashed_settings(settings: Changes, origin: Origin) -> Changes:
+    """A fingerprint takes the values as the study's own defaults and the differences from them.
+
+    That covers every value, and a setting that a later release adds makes no result stale.
+    """
+    differences = {
+        x: value for x, value in settings.items() if value != origin.defaults.get(x, setting_named(x).default)
+    }
+    return differences | ({"defaults": origin.defaults_digest} if origin.defaults_digest else {})
+
+
+def _hashed_plugins(plugins: dict[str, str], origin: Origin) -> dict[str, str]:
+    return {name: origin.plugin_names.get(code, code) for name, code in plugins.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A `seed` is scored, a `trial` tunes, and a `timing` measures the speed. `values` change the arm's config."""
+
+    arm: Arm
+    role: Literal["seed", "trial", "timing"]
+    seed: int
+    values: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def place(self) -> str:
+        """Its folder under `runs/`."""
+        arm, tuned = self.arm, {name: value for name, value in self.values if name in self.arm.grids}
+        name = {"seed": f"seed-{self.seed}", "trial": f"trial-{slug(tuned)}", "timing": "timing"}[self.role]
+        return f"{arm.variant.folder}{f'-size-{arm.size:g}' * (arm.size != 1)}/{name}"
+
+    @property
+    def name(self) -> str:
+        tuned = ", ".join(f"{name}={value}" for name, value in self.values if name in self.arm.grids)
+        what = {"seed": f"seed {self.seed}", "trial": f"trial of {tuned}", "timing": "timing"}[self.role]
+        return f"{self.arm.name}, {what}"
+
+    @property
+    def steps(self) -> int:
+        return dict(self.values).get("train.steps", self.arm.config.train.steps)
+
+    @property
+    def flops(self) -> int:
+        return self.arm.flops_per_token * self.arm.tokens_a_step * self.steps
+
+    @property
+    def config(self) -> Config:
+        """As it is asked of training."""
+        return self.arm.inputs.asked(self.arm.config.override(dict(self.values) | {"train.seed": self.seed}))
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """All that decides its weights, but for this package's own code, which its result records."""
+        return _identity(self)[0]
+
+    @property
+    def fingerprint(self) -> str:
+        return _identity(self)[1]
+
+    def scoring_fingerprint(self, name: str) -> str:
+        """All that decides a metric's counts, given the weights."""
+        inputs, settings = self.arm.inputs, _identity(self)[2]
+        if task := dict(inputs.tasks).get(name):
+            return digest([task, settings.get("decode.start_prompts")])
+        metric = registry.find("metric", name)
+        own = {flag: x for flag, x in settings.items() if flag in FIELDS or flag in metric.settings}
+        plugins = _hashed_plugins(plugins_of([metric]), self.arm.origin)
+        return digest([inputs.scored_texts, inputs.bleu_tokenizer, own, plugins])
+
+
+@functools.lru_cache(1 << 15)
+def _identity(run: Run) -> tuple[dict[str, Any], str, Changes]:
+    """Its recipe, its fingerprint, and the settings that its scores depend on."""
+    inputs, origin = run.arm.inputs, run.arm.origin
+    config = inputs.resolved(run.config)
+    recipe: dict[str, Any] = {
+        "settings": _settings(config, Affects.STOPPING, Affects.FUNCTION),
+        "texts": inputs.texts,
+        "start": inputs.weights,
+        "plugins": _hashed_plugins(plugins_of(config.components()), origin),
+    }
+    if config.data.tokenizer_from:
+        recipe["tokenizer"] = inputs.tokenizer
+    fingerprint = digest(recipe | {"settings": _hashed_settings(recipe["settings"], origin)})
+    return recipe, fingerprint, _hashed_settings(_settings(config, Affects.SCORES, Affects.SCORES), origin)

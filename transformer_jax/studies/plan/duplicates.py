@@ -1,0 +1,89 @@
+"""Finds the variants that differ from another only in what cannot act."""
+
+from typing import NamedTuple
+
+from transformer_jax.config import Config
+from transformer_jax.config.fields import Affects
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.tree import differences, setting_named
+from transformer_jax.model.flops import program_digest
+from transformer_jax.studies.plan.arms import Arm
+from transformer_jax.studies.spec import Changes, Study, digest
+
+_READ_BY_DECODING = ("model.start_token", "model.max_positions")  # So a forward pass does not show them.
+
+
+class Duplicate(NamedTuple):
+    of: str
+    reason: str  # Empty if the settings are simply equal.
+
+
+def _idle(study: Study, config: Config) -> dict[str, str]:
+    """By name, why a setting makes no difference to this study."""
+    idle = {}
+    for name in config.flat():
+        if setting_named(name).local or name == "data.corpus":
+            idle[name] = "the text is the same"
+        elif setting_named(name).affects == Affects.NOTHING and study.match != "time":
+            idle[name] = "it changes no score, and only --match=time would show its effect on speed"
+    if not config.model.has_encoder:
+        idle |= {name: "a language model is scored without decoding" for name in config.flat() if "decode." in name}
+    by_choice = {} if any(setting_named(field).kind for field in study.tune) else idle_settings(config)
+    return idle | by_choice | dict.fromkeys(study.tune, "it is tuned for each variant")
+
+
+def _meaning(study: Study, arm: Arm) -> Changes:
+    config, inputs = arm.resolved, arm.inputs
+    spelt = config.flat() | {f"model.{name}": value for name, value in config.model.spelt_out().items()}
+    idle = _idle(study, config)
+    read = {"texts": inputs.texts, "scored": inputs.scored_texts, "weights": inputs.weights}
+    return {name: value for name, value in spelt.items() if name not in idle} | read
+
+
+def _may_compute_alike(first: Arm, second: Arm, unlike: set[str]) -> bool:
+    """Whether only a trace, which takes seconds, can tell them apart. Two components that are alike are still two."""
+    may_ignore = unlike == {"model.init"} or any(one.plugin for one in first.resolved.model.components())
+    return (
+        may_ignore
+        and (first.parameters, first.flops_per_token) == (second.parameters, second.flops_per_token)
+        and first.resolved.components() == second.resolved.components()
+        and unlike
+        <= {f"model.{name}" for name in first.resolved.model.fields()} | dict(first.resolved.model.settings).keys()
+        and not any(name in _READ_BY_DECODING or setting_named(name).affects == Affects.NOTHING for name in unlike)
+    )
+
+
+def _reason(study: Study, arm: Arm, duplicate: Arm, traced: set[str]) -> str:
+    idle = dict.fromkeys(traced, "the model computes the same")
+    idle |= _idle(study, arm.resolved) | dict.fromkeys(arm.config.stray_settings(), "its component is not in use")
+    unlike = (
+        differences(duplicate.resolved, arm.resolved).keys()
+        | set(arm.config.stray_settings()) & arm.variant.changes.keys()
+    )
+    return "; ".join(f"{name} has no effect, since {idle[name]}" for name in sorted(unlike) if name in idle)
+
+
+def without_duplicates(study: Study, arms: list[Arm]) -> tuple[list[Arm], dict[str, Duplicate]]:
+    """The first of each set of equal arms, and the others by name."""
+    kept: dict[str, tuple[Arm, Changes]] = {}
+    programs: dict[Arm, str] = {}
+    duplicates = {}
+
+    def program(arm: Arm) -> str:
+        return programs.get(arm) or programs.setdefault(arm, program_digest(arm.resolved.model))
+
+    for arm in arms:
+        meaning = _meaning(study, arm)
+        if (key := digest(meaning)) in kept:
+            duplicates[arm.variant.name] = Duplicate(
+                kept[key][0].variant.name, _reason(study, arm, kept[key][0], set())
+            )
+            continue
+        for other, theirs in kept.values():
+            unlike = {name for name in meaning | theirs if meaning.get(name) != theirs.get(name)}
+            if _may_compute_alike(arm, other, unlike) and program(arm) == program(other):
+                duplicates[arm.variant.name] = Duplicate(other.variant.name, _reason(study, arm, other, unlike))
+                break
+        else:
+            kept[key] = arm, meaning
+    return [arm for arm, _ in kept.values()], duplicates

@@ -1,0 +1,132 @@
+"""Reads every file that a study will need, so that a mistake in one shows before anything trains."""
+
+import hashlib
+import logging
+import tempfile
+
+import numpy as np
+from etils import epath
+
+from transformer_jax.config import Config
+from transformer_jax.config.fields import require
+from transformer_jax.config.resolving import resolve
+from transformer_jax.config.run import FILE_FIELDS
+from transformer_jax.data import answers
+from transformer_jax.data.answers import Exchange
+from transformer_jax.data.cache import open_cache, parts_of
+from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.downloads import DOWNLOADS, fetch
+from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
+from transformer_jax.data.readers.reader import expand
+from transformer_jax.data.task_files import read_task
+from transformer_jax.data.token_files import TokenFile, is_token_file
+from transformer_jax.errors import UserError
+from transformer_jax.evaluation.bleu import choose_bleu_tokenizer
+from transformer_jax.evaluation.tasks import asked, require_fit
+from transformer_jax.files import sha256, to_path
+from transformer_jax.model.parameters import flatten
+from transformer_jax.storage.description import Bundle
+from transformer_jax.studies.plan.arms import Inputs
+from transformer_jax.studies.spec import digest
+from transformer_jax.training.init_from import given_tokenizer, load_start
+
+logger = logging.getLogger(__name__)
+
+
+def weights_digest(bundle: Bundle | None) -> str:
+    if bundle is None:
+        return ""
+    content = hashlib.sha256(bundle.tokenizer.fingerprint().encode())
+    for _, array in sorted(flatten(bundle.parameters).items()):
+        content.update(np.asarray(array).tobytes())
+    return content.hexdigest()
+
+
+def scored_pairs(corpus: Corpus, split: str) -> list[tuple[str, str]]:
+    return [pair for pair in corpus.pairs(split) if all(pair)]
+
+
+def _references(config: Config, corpus: Corpus, split: str) -> list[str]:
+    if config.model.has_encoder:
+        texts = [reference for _, reference in scored_pairs(corpus, split)]
+    else:
+        texts = ["".join(part for document in corpus.documents(split) for part in document)]
+        texts += [sha256(to_path(name)) for name in corpus.splits[split].text if is_token_file(name)]
+    require(any(texts), f"The {split} set has no text to be scored on.", "Give it some.")
+    return texts
+
+
+def _bleu_tokenizer(config: Config, references: list[str]) -> str:
+    tokenizer = config.decode.bleu_tokenizer
+    if not config.model.has_encoder:
+        return tokenizer
+    is_given = "decode.bleu_tokenizer" in config.explicit
+    return choose_bleu_tokenizer(references, tokenizer, is_given, "--decode.bleu_tokenizer")
+
+
+def _is_elsewhere(config: Config) -> bool:
+    """Whether nothing of the corpus is on this machine, as when a study is sized up before it is sent away."""
+
+    def exists(spec: str) -> bool:
+        try:
+            return bool(expand(spec, folders=True) if spec else fetch(config.data.corpus, config.data.dir))
+        except UserError:
+            return False
+
+    specs = [spec for field in FILE_FIELDS if (spec := getattr(config.data, field))]
+    return config.data.corpus != "demo" and not any(map(exists, specs + [""] * (config.data.corpus in DOWNLOADS)))
+
+
+class InputReader:
+    """Finds the `Inputs` of configs. Variants that read the same are read once."""
+
+    def __init__(self, cache: epath.Path, tasks: dict[str, str], dry_run: bool = False) -> None:
+        self._cache, self._dry_run = cache, dry_run
+        self._questions = {name: asked(read_task(spec)) for name, spec in tasks.items()}
+        self._known: dict[tuple[object, ...], Inputs] = {}
+
+    def __call__(self, config: Config) -> Inputs:
+        key = config.data, config.decode.prefix, config.train.init_from
+        if key not in self._known:
+            with tempfile.TemporaryDirectory() as scratch:
+                self._known[key] = self._read(config.without_strays(), scratch)
+        return self._known[key]
+
+    def _read(self, given: Config, scratch: str) -> Inputs:
+        start, bundle = load_start(given)
+        config = resolve(given, start=start).config
+        tokenizer = given_tokenizer(config, bundle)
+        if self._dry_run and _is_elsewhere(config):
+            logger.warning("The corpus is not here, so no file is checked and data.vocab_size stands for its pieces.")
+            return Inputs({}, "test", {}, "", tokenizer.size if tokenizer else 0, "", 0, start)
+        corpus = find_corpus(config, scratch)
+        require(
+            len(corpus.splits) > 1,
+            "The study has nothing to be scored on.",
+            "Give it a dev set, and if you can a test set.",
+        )
+        split = "test" if "test" in corpus.splits else "dev"
+        references, texts = _references(config, corpus, split), corpus.fingerprints()
+        cache = to_path(config.data.cache_dir) if config.data.cache_dir and not self._dry_run else self._cache
+        tokenizer = tokenizer or ensure_tokenizer(cache, config, corpus, texts)
+        parts = parts_of(open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer)), "train").values()
+        for questions in self._questions.values():
+            require_fit(questions, tokenizer, config)
+        for example in corpus.examples(split):
+            if isinstance(example, Exchange):
+                answers.encode(example, tokenizer, config)
+            elif isinstance(example, TokenFile):
+                list(example.blocks(tokenizer))
+        return Inputs(
+            texts,
+            split,
+            corpus.fingerprints((split,)),
+            digest(references),
+            tokenizer.size,
+            tokenizer.fingerprint(),
+            sum(len(part.target.tokens) for part in parts),
+            start,
+            weights_digest(bundle),
+            _bleu_tokenizer(config, references),
+            tuple((name, digest([one[2:] for one in questions])) for name, questions in self._questions.items()),
+        )

@@ -1,0 +1,215 @@
+"""From a study to its arms: reads the files, drops the duplicates, and scales, matches and counts each variant."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from transformer_jax.config import Config, registry
+from transformer_jax.config.fields import require
+from transformer_jax.config.plugins import blamed
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.tree import setting_named
+from transformer_jax.errors import UserError
+from transformer_jax.evaluation.statistics import metric_named
+from transformer_jax.model.flops import flops_per_token
+from transformer_jax.model.parameters import count_parameters
+from transformer_jax.studies.plan import budgets
+from transformer_jax.studies.plan.arms import Arm, Grid, Inputs
+from transformer_jax.studies.plan.duplicates import Duplicate, without_duplicates
+from transformer_jax.studies.spec import Changes, Origin, Study, Variant
+
+logger = logging.getLogger(__name__)
+
+SEARCH_LIMIT = 6  # Doublings from where a search begins.
+
+
+class Design(NamedTuple):
+    """`arms` are by size, and at each the baseline is first. `left_out` says why an earlier variant has none."""
+
+    study: Study
+    arms: list[Arm]
+    duplicates: dict[str, Duplicate]
+    left_out: dict[str, str]
+
+
+def _arm(variant: Variant, config: Config, inputs: Inputs, origin: Origin) -> Arm:
+    resolved = inputs.resolved(config)
+    return Arm(variant, 1.0, config, inputs, count_parameters(resolved.model), flops_per_token(resolved), origin)
+
+
+def _changed(arm: Arm, changes: Changes, **fields: Any) -> Arm:
+    new = _arm(arm.variant, arm.config.override(changes), arm.inputs, arm.origin) if changes else arm
+    counted: dict[str, Any] = {
+        "config": new.config,
+        "parameters": new.parameters,
+        "flops_per_token": new.flops_per_token,
+    }
+    return dataclasses.replace(arm, **counted | fields)
+
+
+def _count(arm: Arm) -> budgets.Count:
+    count = functools.cache(count_parameters)
+    return lambda changes: count(arm.inputs.resolved(arm.config.override(changes)).model)
+
+
+def _require_comparable(study: Study, arm: Arm, baseline: Arm) -> None:
+    name, split = arm.variant.name, baseline.inputs.split
+    require(
+        arm.inputs.references == baseline.inputs.references or not (arm.inputs.tokens and baseline.inputs.tokens),
+        f"The variant {name!r} would be scored on other references than the baseline, so they cannot be compared.",
+        f"Name one {split} set for all with the --data.{split}_* flags, or study them apart.",
+    )
+    require(
+        arm.inputs.tokenizer == baseline.inputs.tokenizer or not metric_named(study.primary).per_token,
+        f"The variant {name!r} has another tokenizer than the baseline, and {study.primary} is a score per token.",
+        "Use --primary=bits_per_byte, or another metric that does not depend on the tokens.",
+    )
+    require(
+        not study.tune or any(field.startswith("data.dev") for field in arm.inputs.texts) or not arm.inputs.tokens,
+        "Tuning needs a dev set, since it may not look at the test set.",
+        "Give one with the --data.dev_* flags.",
+    )
+    require(
+        len(study.sizes) == 1 or not arm.inputs.start,
+        "--sizes cannot scale a model whose architecture train.init_from fixes.",
+        "Leave out one of the two.",
+    )
+    require(
+        study.match not in ("flops", "time") or "train.steps" not in arm.variant.changes,
+        f"The variant {name!r} cannot be matched: it sets train.steps, which --match={study.match} adjusts.",
+        "Leave out one of the two.",
+    )
+
+
+def _at_size(arms: list[Arm], size: float) -> list[Arm]:
+    baseline = arms[0]
+
+    def unit(arm: Arm) -> int:
+        """Variants of equal width keep an equal width."""
+        return budgets.width_unit([one.config for one in arms if one.config.model.d_model == arm.config.model.d_model])
+
+    factors, scaled = budgets.size_factors(baseline.resolved, _count(baseline), size, unit(baseline)), []
+    for arm in arms:
+        changes = budgets.widened(arm.resolved, *factors, unit(arm))
+        changes |= budgets.with_steps(arm.resolved, max(1, round(arm.resolved.train.steps * size)))
+        scaled.append(_changed(arm, changes, size=size, scaled=changes))
+    require(
+        abs(scaled[0].parameters / (size * baseline.parameters) - 1) <= 0.2,
+        f"The baseline cannot be scaled to the size {size:g}: the nearest has {scaled[0].parameters:,} parameters, "
+        f"and the baseline {baseline.parameters:,}.",
+        "Choose other sizes, or a wider baseline.",
+    )
+    return scaled
+
+
+def _matched(study: Study, arm: Arm, baseline: Arm) -> Arm:
+    if study.match == "parameters":
+        changes = budgets.matched_parameters(arm, _count(arm), baseline.parameters)
+    else:  # Time is matched by the planner, once it has been measured.
+        changes = budgets.matched_flops(arm, baseline) if study.match == "flops" else {}
+    return _changed(arm, changes, matched=changes)
+
+
+def _search_grid(arm: Arm, field: str) -> Grid:
+    """Factors of 2 around the arm's own value, as far as they are valid."""
+    config, middle = arm.resolved, arm.resolved.flat()[field]
+    if field == "train.learning_rate" and not middle:
+        middle = float(f"{(config.model.d_model * max(1, config.train.warmup_steps)) ** -0.5:.3g}")
+    if type(middle) not in (int, float) or middle == 0:
+        raise UserError(
+            f"{field} is {middle!r} in {arm.name!r}, so there is no search by factors of 2 around it.",
+            f"List its values, as in --tune={field}=A,B,C.",
+        )
+
+    def side(factor: float) -> list[Any]:
+        values = [middle]
+        for power in range(1, SEARCH_LIMIT + 1):
+            value = round(middle * factor**power) if isinstance(middle, int) else middle * factor**power
+            try:
+                arm.inputs.resolved(arm.config.override({field: value}))
+            except UserError:
+                break
+            values += [value] * (value not in values)
+        return values[1:]
+
+    below = side(0.5)[::-1]
+    return Grid([*below, middle, *side(2)], len(below))
+
+
+def _with_grids(study: Study, arm: Arm) -> Arm:
+    grids, idle = {}, idle_settings(arm.resolved)
+    for field, values in study.tune.items():
+        if field in idle or field not in arm.resolved.flat():
+            continue
+        require(
+            not values or field not in arm.variant.changes,
+            f"The variant {arm.variant.name!r} sets {field}, which is tuned from a list.",
+            "Leave out one of the two. A search, without a list, begins at a variant's own value.",
+        )
+        for value in values:
+            arm.inputs.resolved(arm.config.override({field: value}))
+        is_numeric = all(type(value) in (int, float) for value in values)
+        grids[field] = Grid(sorted(values) if is_numeric else values) if values else _search_grid(arm, field)
+    return dataclasses.replace(arm, grids=grids)
+
+
+def design_study(study: Study, read: Callable[[Config], Inputs], earlier: Collection[str] = ()) -> Design:
+    """`earlier` names the variants that other commands added. One that cannot be used here stops nothing."""
+    left_out: dict[str, str] = {}
+
+    def each(items: list[Any], make: Callable[[Any], Arm]) -> list[Arm]:
+        arms = []
+        for item in items:
+            name = (item.variant if isinstance(item, Arm) else item).name
+            try:
+                with blamed():
+                    arms.append(make(item))
+            except UserError as error:
+                if name not in earlier:
+                    named = item is items[0] or repr(name)[1:-1] in error.cause
+                    raise (
+                        error if named else UserError(f"In the variant {name!r}: {error.cause}", error.remedy)
+                    ) from None
+                left_out[name] = f"{error.cause} {error.remedy}"
+        return arms
+
+    def first_look(variant: Variant) -> Arm:
+        config = study.config(variant)
+        arm = _arm(variant, config, read(config), study.origin)
+        _require_comparable(study, arm, baseline)
+        return arm
+
+    for name in study.metrics:
+        metric_named(name)
+    with blamed():
+        baseline = _arm(study.variants[0], config := study.config(study.variants[0]), read(config), study.origin)
+    distinct, duplicates = without_duplicates(study, each(study.variants, first_look))
+    if len(distinct) == 1:
+        reasons = [
+            f"{name} is the same as the baseline{': ' * bool(why)}{why}." for name, (_, why) in duplicates.items()
+        ]
+        raise UserError(f"The study has nothing to compare. {' '.join(reasons)}", "Vary something that acts.")
+
+    arms = []
+    for size in study.sizes:
+        scaled = _at_size(distinct, size)
+        arms += each(scaled, lambda arm, first=scaled[0]: _with_grids(study, _matched(study, arm, first)))  # type: ignore[misc]
+    for field in study.tune:
+        reason = idle_settings(baseline.resolved).get(field, "its component is not in use")
+        require(any(field in arm.grids for arm in arms), f"{field} cannot be tuned, since {reason}.", "Leave it out.")
+    for name, reason in left_out.items():
+        logger.warning(f"The earlier variant {name!r} is left out. {reason}")
+    return Design(study, [arm for arm in arms if arm.variant.name not in left_out], duplicates, left_out)
+
+
+def components_of(design: Design) -> list[registry.Component]:
+    """All that some run of the study may use."""
+    used = [registry.find("metric", name) for name in design.study.metrics if name not in design.study.tasks]
+    for arm in design.arms:
+        used += arm.resolved.components() + [registry.find("tracker", x) for x in arm.config.train.tracker_names]
+        for field, grid in arm.grids.items():
+            for value in grid.values if setting_named(field).kind else ():
+                used += arm.config.override({field: value}).components()
+    return list({(one.kind, one.name): one for one in used}.values())

@@ -1,0 +1,1 @@
+"""From verdicts to words, tables, figures and files."""

@@ -1,0 +1,96 @@
+"""A process that does one job after another, so that it imports once and compiles once for each architecture.
+
+It is sent its cores and the caller's components, and then tasks. It answers with steps, and with an end to each.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+from transformer_jax.errors import Stopped, UserError
+
+
+def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+    """The connection closes however the study dies. Training takes the signal as a request to save and stop."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(connection.recv_bytes())
+    inbox.put(b"")
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _logging_to(folder: str) -> Iterator[None]:
+    """By descriptor, so that the last words of a crash in compiled code are kept too. A bucket cannot append."""
+    before = os.dup(2)
+    if "://" not in folder:
+        with open(os.path.join(folder, "train.log"), "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(before, 1)
+        os.dup2(before, 2)
+        os.close(before)
+
+
+def _serve(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+    from transformer_jax.config.plugins import blame
+    from transformer_jax.parallel.devices import keep_compilations
+    from transformer_jax.studies.run import plugins
+    from transformer_jax.studies.run.job import perform
+
+    def send(*message: object) -> None:
+        with contextlib.suppress(OSError):
+            connection.send(message)
+
+    keep_compilations()
+    gc.freeze()
+    try:
+        plugins.unpack(pickle.loads(inbox.get()))
+    except UserError as error:
+        return send("refused", error)
+    while message := inbox.get():
+        job = pickle.loads(message)
+        with _logging_to(job.folder):
+            try:
+                perform(job, lambda step: send("step", step))
+            except Stopped as stop:
+                print(stop, file=sys.stderr)
+                return None
+            except Exception as error:  # What it left behind should not meet the next run, so the worker ends.
+                traceback.print_exc()
+                told = blame(error) or error
+                return send("failed", str(told) if isinstance(told, UserError) else f"{type(told).__name__}: {told}")
+        send("finished", None)
+    return None
+
+
+def main(descriptor: str, cores: str) -> None:
+    if hasattr(os, "sched_setaffinity"):  # Before any thread starts, since each keeps the cores that it began with.
+        os.sched_setaffinity(0, map(int, cores.split(",")))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the study too, which then stops its workers.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # So does Slurm's warning of a time limit.
+    gc.set_threshold(50_000)
+    logger = logging.getLogger("transformer_jax")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    connection, inbox = Connection(int(descriptor)), queue.SimpleQueue[bytes]()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    _serve(connection, inbox)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
