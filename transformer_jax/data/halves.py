@@ -1,0 +1,48 @@
+"""The halves of a dev set. A study with no test set tunes on the first, and scores on the second."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from transformer_jax.data.answers import Exchange
+from transformer_jax.data.token_files import TokenFile
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+
+T = TypeVar("T", list[Any], np.ndarray)
+
+
+def half_of(items: T, half: int) -> T:
+    """The first (0) or the second (1).
+
+    >>> half_of([1, 2, 3], 0), half_of([1, 2, 3], 1)
+    ([1, 2], [3])
+    """
+    middle = (len(items) + 1) // 2
+    return items[middle:] if half else items[:middle]
+
+
+class _FirstHalf(TokenFile):
+    def ids(self, tokenizer: Tokenizer) -> np.ndarray:
+        return half_of(super().ids(tokenizer), 0)
+
+
+class _SecondHalf(TokenFile):
+    def ids(self, tokenizer: Tokenizer) -> np.ndarray:
+        return half_of(super().ids(tokenizer), 1)
+
+
+def half_of_file(examples: Iterable[Any], half: int, file_number: int) -> list[Any]:
+    """Each file is halved by itself, so that both halves have every part of a mixture."""
+    found = [one if isinstance(one, Exchange | TokenFile) else list(one) for one in examples]
+    if len(found) != 1:
+        return half_of(found, half)
+    (only,) = found
+    if isinstance(only, TokenFile):
+        return [_SecondHalf(only.name) if half else _FirstHalf(only.name)]
+    if isinstance(only, Exchange):  # It cannot be cut, so such files take turns.
+        return found if file_number % 2 == half else []
+    text = "".join(only)
+    middle = text.find("\n", len(text) // 2, len(text) * 3 // 4) + 1 or len(text) // 2
+    part = text[middle:] if half else text[:middle]
+    return [[part]] if part else []
