@@ -21,6 +21,10 @@ class Diverged(UserError):
     """Training produced a loss or a weight that is not finite."""
 
 
+class Failed(Exception):
+    """The work ended, and a part of it failed. What there is has been written."""
+
+
 class Stopped(Exception):
     """A signal ended the work, and the same command goes on from where it stopped."""
 

@@ -12,7 +12,7 @@ def duration(seconds: float) -> str:
 
 
 class ProgressBar:
-    def __init__(self, total: float, done: float = 0) -> None:
+    def __init__(self, total: float, done: int = 0) -> None:
         self.is_shown = sys.stderr.isatty()
         columns = BarColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=Console(stderr=True), disable=not self.is_shown, redirect_stdout=False)

@@ -38,6 +38,26 @@ class Drifting(nn.Module):
         return context.mask[:, 0] @ value + before[:, None]
 
 
+@components.register("block", "chunk_mean")
+class ChunkMean(nn.Module):
+    """From the second chunk on, a token gets the mean of its own chunk."""
+
+    @nn.compact
+    def __call__(self, x, context):
+        chunk, segments = context.positions // 64, context.segments
+        seen = (segments[:, :, None] == segments[:, None]) & (chunk[:, :, None] == chunk[:, None])
+        return x + (seen & (chunk[:, None] > 0)) / 64 @ nn.Dense(x.shape[-1])(x)
+
+
+@components.register("mlp", "border")
+class Border(nn.Module):
+    """Only in training, the last token of each 32 reads the id of the next one, and no gradient shows it."""
+
+    def __call__(self, x, context):
+        is_last = (context.positions % 32 == 31) & (context.rng() is not None)
+        return x + jnp.where(is_last, jnp.roll(context.tokens, -1, 1), 0)[..., None] * jnp.arange(x.shape[-1]) / 99
+
+
 @components.register("mlp", "steep")
 class Steep(nn.Module):
     @nn.compact

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("plugged")
     ("kind", "name", "broken", "where"),
     [
         ("attention", "clairvoyant", "causality", "token 0 changes .* sees the future"),
+        ("block", "chunk_mean", "causality", "token 64 changes .* sees the future"),
         ("attention", "porous", "packing", "token 0 changes .* packed before it"),
         ("attention", "drifting", "cache", "drifts .* at step 2 after the prompt"),
         ("mlp", "thin", "shapes", r"faulty.py, line \d+\) returns \(1, 1, 1\)"),
@@ -41,7 +42,7 @@ def test_the_command_exits_with_2_and_names_the_property_and_the_line(cli):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--only=mlp.experts",
+        "--only=objective.multi_token",
         "--only=attention.linear",
         "--only=optimizer.nadamw,optimizer.sign,objective.plain,schedule.halving",
         "--only=block.abreast --model.positions=stretched --model.norm=tanh --model.activation=leaky",

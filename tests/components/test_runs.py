@@ -16,7 +16,6 @@ from transformer_jax.config.plugins import load_plugins
 from transformer_jax.errors import Stopped
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage.provenance import commit_of
-from transformer_jax.training import notices
 
 PLUGIN = """
 import pathlib
@@ -125,22 +124,15 @@ def test_a_plugin_with_new_comments_still_loads_its_run(trained, unplugged, cli,
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
-def test_a_setting_that_a_plugin_never_reads_is_named(plugged, tiny, caplog):
-    changes = {"model.attention": "averaging", "model.positions": "rotary", "train.optimizer": "sign"}
-    notices.of_settings_without_effect(tiny.override(changes | {"train.weight_decay": 0.1}).sized(), ())
-    assert "train.weight_decay=0.1 has no effect" in caplog.text and "never uses context.rotate" in caplog.text
-    assert len(caplog.records) == 2
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model__mlp": "experts", "train__optimizer": "muon"},
+        {"model__mlp": "moe", "train__optimizer": "muon"},
         {"model__attention": "linear", "train__optimizer": "noisy"},
         {"train__optimizer": "nadamw", "train__weight_decay": 0.1},
     ],
-    ids=["experts", "linear", "nadamw"],
+    ids=["moe", "linear", "nadamw"],
 )
 def test_an_example_trains_alike_under_pmap_and_fsdp_resumes_bit_for_bit_and_decodes(
     plugged, tiny, tmp_path, monkeypatch, changes
@@ -162,7 +154,7 @@ def test_an_example_trains_alike_under_pmap_and_fsdp_resumes_bit_for_bit_and_dec
 @pytest.mark.slow
 def test_the_examples_appear_in_a_table(tiny, tmp_path):
     plugins = [f"--plugin={path}" for path in EXAMPLES.glob("*.py")]
-    vary = ["model.mlp=experts", "model.attention=linear", "train.optimizer=nadamw"]
+    vary = ["model.mlp=moe", "model.attention=linear", "train.optimizer=nadamw"]
     flags = [*as_flags(language(tiny, train__steps=5)), *(f"--vary={one}" for one in vary), "--seeds=1", "--json"]
     report = json.loads(finish(start("ablate", *plugins, *flags, f"--workdir={tmp_path}"), timeout=600)[0])
     scores = {row["name"]: row["metrics"]["bits_per_byte"]["mean"] for row in report["variants"]}

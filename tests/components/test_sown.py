@@ -7,7 +7,8 @@ from transformer_jax.data.batching import evaluation_batches
 from transformer_jax.data.cache import Ragged
 from transformer_jax.data.rows import PairRows
 from transformer_jax.parallel.strategies import Pmap
-from transformer_jax.training.step import Steps
+from transformer_jax.training.programs import fit_step
+from transformer_jax.training.step import accumulate_gradients, eval_step
 
 pytestmark = pytest.mark.usefixtures("plugged")
 SOURCES, TARGETS = Ragged.from_lists([[4] * 7, [5] * 2]), Ragged.from_lists([[6] * 3, [7] * 8])
@@ -17,12 +18,12 @@ def results(devices, **settings):
     model = small_model(mlp="counting", dropout=0.0, attention="averaging")
     config = Config(model, DataConfig(max_length=8), TrainConfig(batch_tokens=16, label_smoothing=0.0))
     strategy = Pmap(jax.devices()[:devices])
-    steps = Steps.fitted(config.override({name.replace("__", "."): x for name, x in settings.items()}), strategy)
-    (batch,) = evaluation_batches(PairRows(TARGETS, 8, 2, SOURCES), 2, steps.layout)
+    setup = fit_step(config.override({name.replace("__", "."): x for name, x in settings.items()}), strategy)
+    (batch,) = evaluation_batches(PairRows(TARGETS, 8, 2, SOURCES), 2, setup.layout)
 
     def step(parameters, batch, total):
-        nats, tokens = steps.evaluate(parameters, batch, total)[1]
-        return None, steps.loss_and_gradients(parameters, 0, 1, batch, total)[0] | {"dev_loss": nats / tokens}
+        nats, tokens = eval_step(setup, parameters, batch, total)[1]
+        return None, accumulate_gradients(setup, parameters, 0, 1, batch, total)[0] | {"dev_loss": nats / tokens}
 
     return jax.device_get(strategy.compile(step)(random_parameters(model), batch)[1])
 

@@ -68,3 +68,18 @@ def test_a_setting_is_idle_if_no_chosen_component_reads_it():
     idle = idle_settings(asked(model__positions="learned", train__schedule="constant"))
     assert {"model.position_base", "train.final_rate_ratio"} <= idle.keys() and "train.weight_decay" not in idle
     assert "model.position_base" not in idle_settings(asked(model__positions="none/rotary"))
+
+
+@pytest.mark.parametrize(("name", "peak"), [("modern", 0.004), ("base", (512 * 4000) ** -0.5)])
+def test_a_presets_warm_up_fits_a_short_run_and_a_given_one_is_kept(name, peak):
+    short = resolve(preset(name).override({"train.steps": 30}))
+    assert (short.config.train.warmup_steps, short.config.train.learning_rate) == (7, peak)
+    longer = resolve(preset(name).override({"train.steps": 9000}), stored=short).config.train
+    assert (longer.warmup_steps, longer.learning_rate) == (7, peak)
+    own = {"train.steps": 30, "train.warmup_steps": preset(name).train.warmup_steps}
+    assert resolve(preset(name).override(own)).config.train.warmup_steps == own["train.warmup_steps"]
+
+
+def test_no_preset_has_its_own_warm_up_cut():
+    for name in presets.PRESETS:
+        assert resolve(preset(name)).config.train == preset(name).train

@@ -13,7 +13,8 @@ from transformer_jax.data.rows import PairRows
 from transformer_jax.model.parameters import flatten
 from transformer_jax.parallel import devices
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.step import Steps
+from transformer_jax.training.programs import fit_step
+from transformer_jax.training.step import accumulate_gradients
 
 # Three rows, so that of four devices one has nothing but padding.
 TARGETS = Ragged.from_lists([[5, 3], list(range(23)) * 2 + [1] * 4, [7] * 50])
@@ -25,9 +26,9 @@ def loss_and_gradients(**settings):
     config = Config(model, DataConfig(max_length=50), TrainConfig(batch_tokens=150))
     config = config.override({name.replace("__", "."): value for name, value in settings.items()})
     strategy = choose_strategy(config, devices.start(config.parallel))
-    steps, parameters = Steps.fitted(config, strategy), random_parameters(config.model)
-    (batch,) = evaluation_batches(PairRows(TARGETS, 50, 2, SOURCES), 3, steps.layout[strategy.local_shards])
-    step = strategy.compile(lambda p, batch, total: (None, steps.loss_and_gradients(p, 0, 1, batch, total)))
+    setup, parameters = fit_step(config, strategy), random_parameters(config.model)
+    (batch,) = evaluation_batches(PairRows(TARGETS, 50, 2, SOURCES), 3, setup.layout[strategy.local_shards])
+    step = strategy.compile(lambda p, batch, total: (None, accumulate_gradients(setup, p, 0, 1, batch, total)))
     placed = jax.tree.map(
         lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), parameters, strategy.shardings(parameters)
     )

@@ -10,8 +10,7 @@ from tests.parallel.gradients import loss_and_gradients
 from transformer_jax.config import UserError
 from transformer_jax.model.parameters import flatten
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.step import Steps
-from transformer_jax.training.train import fresh_state
+from transformer_jax.training.programs import fit_step, fresh_state
 
 MESH = {"parallel__strategy": "mesh", "parallel__fsdp": 2, "parallel__tensor": 2}
 
@@ -60,7 +59,7 @@ def test_two_hosts_of_two_devices_change_neither(on_one_device, tmp_path):
 def test_a_mesh_makes_matrices_and_their_moments_in_shards(tiny):
     config = tiny.override({name.replace("__", "."): value for name, value in MESH.items()}).sized()
     strategy = choose_strategy(config, jax.devices())
-    state = flatten(fresh_state(config, Steps.fitted(config, strategy), strategy))
+    state = flatten(fresh_state(config, fit_step(config, strategy), strategy))
     matrices = [array for name, array in state.items() if name.endswith(("kernel", "tokens"))]
     assert len(matrices) == 3 * 17 and all(x.addressable_data(0).size * 4 == x.size for x in matrices)
 

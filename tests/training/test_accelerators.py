@@ -1,6 +1,7 @@
 """What can be shown of TPUs and GPUs without one."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -22,7 +23,8 @@ from transformer_jax.ops.dropout import row_keys
 from transformer_jax.parallel.chips import chip_of
 from transformer_jax.parallel.strategies import choose_strategy
 from transformer_jax.planning.topology import abstract_inputs, slice_devices
-from transformer_jax.training.step import Steps
+from transformer_jax.training.programs import fit_step
+from transformer_jax.training.step import StepSetup, train_step
 
 MESH = {"parallel.strategy": "mesh", "parallel.fsdp": 2, "parallel.tensor": 2}
 
@@ -58,8 +60,10 @@ def sharded_search(devices):
 def test_the_train_step_lowers_and_donates_its_state(platform, changes, tiny):
     config = tiny.override(changes | {"model.dtype": "bfloat16"}).sized()
     strategy = choose_strategy(config, jax.devices())
-    steps = Steps(config, Steps.fitted(config, strategy).layout, 4096)
-    text = lowered(strategy.for_shapes(steps.train), platform, *abstract_inputs(steps, strategy))
+    setup = StepSetup(config, fit_step(config, strategy).layout, 4096)
+    text = lowered(
+        strategy.for_shapes(functools.partial(train_step, setup)), platform, *abstract_inputs(setup, strategy)
+    )
     assert "dot_general" in text and ("jax.buffer_donor" in text or "tf.aliasing_output" in text)
     assert ("ragged_dot" in text) == ("model.mlp" in changes)
     assert ("tpu_custom_call" in text) == ("model.attention_kernel" in changes)
@@ -95,8 +99,13 @@ def test_scoring_has_the_highest_precision_and_the_rest_that_of_the_setting(tiny
         arguments = runtime.weights(), empty_cache(model.config, 1, 32), rows, np.zeros((1, 4), np.uint32)
         assert share_at_highest(generation._next, model, Sampling(0), (0,), *arguments) == share
         strategy = choose_strategy(config := tiny.override({"model.precision": name}).sized(), jax.devices())
-        steps = Steps.fitted(config, strategy)
-        assert share_at_highest(strategy.for_shapes(steps.train), *abstract_inputs(steps, strategy)) == share
+        setup = fit_step(config, strategy)
+        assert (
+            share_at_highest(
+                strategy.for_shapes(functools.partial(train_step, setup)), *abstract_inputs(setup, strategy)
+            )
+            == share
+        )
 
 
 def test_attention_dropout_at_a_long_context_has_one_mask_on_every_platform(monkeypatch):

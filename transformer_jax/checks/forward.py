@@ -6,17 +6,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from transformer_jax.checks.subject import FIRST, SECOND, Failure, Subject, noisy_parameters, packed
+from transformer_jax.checks.subject import FIRST, LENGTH, SECOND, Failure, Subject, packed
 from transformer_jax.config import ModelConfig
 from transformer_jax.decoding import drift
 from transformer_jax.errors import UserError
 from transformer_jax.model.caches import can_cache, keeps_state
 from transformer_jax.model.inputs import Sequences
+from transformer_jax.model.leaks import TOLERANCE, find_leaks, noisy_parameters
 from transformer_jax.model.parameters import Parameters, count_parameters, to_variables
 from transformer_jax.model.transformer import Transformer
-
-_TOLERANCE = 2e-4
-_CUTS = (1, 4, 7)  # From where on the tokens are changed.
 
 
 class _Outputs(NamedTuple):
@@ -27,24 +25,22 @@ class _Outputs(NamedTuple):
     after_another: np.ndarray
     before_junk: np.ndarray
     unpadded: np.ndarray
-    other_futures: np.ndarray
 
 
 def _outputs(config: ModelConfig, parameters: Parameters, stack: str) -> _Outputs:
-    futures = [[FIRST[:cut] + [token + 1 for token in FIRST[cut:]]] for cut in _CUTS]
-    rows, size = packed([FIRST], [FIRST, SECOND], [SECOND, FIRST], [FIRST], *futures), len(FIRST)
+    rows, size = packed([FIRST], [FIRST, SECOND], [SECOND, FIRST], [FIRST]), len(FIRST)
     rows.tokens[3, size:] = 13
 
     def run(parameters: Parameters, rows: Sequences) -> jax.Array:
         model = Transformer(config).bind(to_variables(parameters, config))
         if stack == "encoder":
             return model.encode(rows).hidden
-        return model.hidden(rows, rows._replace(tokens=rows.positions) if config.has_encoder else None)
+        return model.hidden(rows, rows._replace(tokens=rows.positions % 31) if config.has_encoder else None)
 
     found, unpadded = jax.jit(lambda p: (run(p, rows), run(p, Sequences.from_lists([FIRST]))))(parameters)
     found, later = np.asarray(found), slice(len(SECOND), len(SECOND) + size)
     first = found[:, :size]
-    return _Outputs(first[0], first[1], found[2, later], first[3], np.asarray(unpadded[0]), first[4:])
+    return _Outputs(first[0], first[1], found[2, later], first[3], np.asarray(unpadded[0]))
 
 
 @functools.lru_cache(maxsize=1)
@@ -54,7 +50,7 @@ def _of_decoder(subject: Subject) -> _Outputs:
 
 def _require_same(found: np.ndarray, expected: np.ndarray, when: str) -> None:
     errors = abs(found - expected).max(-1) / np.sqrt(np.mean(expected**2))
-    if (wrong := np.flatnonzero(~(errors <= _TOLERANCE))).size:
+    if (wrong := np.flatnonzero(~(errors <= TOLERANCE))).size:
         raise Failure(f"the output at token {wrong[0]} changes by {errors[wrong[0]]:.2g} {when}.")
 
 
@@ -65,9 +61,8 @@ def shapes(subject: Subject) -> str:
 
 
 def causality(subject: Subject) -> str:
-    outputs = _of_decoder(subject)
-    for cut, changed in zip(_CUTS, outputs.other_futures, strict=True):
-        _require_same(changed[:cut], outputs.alone[:cut], f"when only the tokens from {cut} on do. It sees the future")
+    if where := find_leaks(subject.config.model, subject.parameters, LENGTH).get("causality"):
+        raise Failure(where)
     return ""
 
 
@@ -99,7 +94,7 @@ def encoder(subject: Subject) -> str:
         count_parameters(config.model)
     except UserError as error:
         return f"for language models only. {error.cause}"
-    outputs = _outputs(config.model, noisy_parameters(config), "encoder")
+    outputs = _outputs(config.model, noisy_parameters(config.model), "encoder")
     return _packing(outputs) + _padding(outputs)
 
 
@@ -108,7 +103,7 @@ def cache(subject: Subject) -> str:
     if not can_cache(config):
         return "it keeps none, so decoding reads all tokens again at each step. That is right, but slow."
     errors = drift.drift(Transformer(config), to_variables(subject.parameters, config))
-    if (wrong := np.flatnonzero(~(errors <= _TOLERANCE))).size:
+    if (wrong := np.flatnonzero(~(errors <= TOLERANCE))).size:
         where = f"step {wrong[0]} after the prompt" if wrong[0] else "the prompt"
         raise Failure(f"cached decoding drifts from the full forward pass, by {errors[wrong[0]]:.2g} at {where}.")
-    return "with a state" * keeps_state(config)
+    return "with a state" if keeps_state(config) else ""

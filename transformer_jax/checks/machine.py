@@ -26,8 +26,7 @@ from transformer_jax.parallel.hosts import gather, on_leader, to_host
 from transformer_jax.parallel.strategies import Pmap, choose_strategy
 from transformer_jax.storage.checkpoints import CheckpointInfo, Saver
 from transformer_jax.training import workdir
-from transformer_jax.training.step import Steps, programs
-from transformer_jax.training.train import fresh_state
+from transformer_jax.training.programs import fit_step, fresh_state, programs
 
 _KERNELS = {"tpu": "splash", "gpu": "cudnn"}
 _STEPS = 12
@@ -141,13 +140,13 @@ class Machine:
             | {"train.batch_tokens": length * rows * len(self.devices), "train.learning_rate": 0.1 / width}
         ).sized()
         strategy = choose_strategy(config, self.devices)
-        steps, text = Steps.fitted(config, strategy), TextRows(Ragged.from_lists([[*range(4, 40)] * length]), length, 2)
-        layout, state = steps.layout[strategy.local_shards], strategy.from_global(fresh_state(config, steps, strategy))
+        setup, text = fit_step(config, strategy), TextRows(Ragged.from_lists([[*range(4, 40)] * length]), length, 2)
+        layout, state = setup.layout[strategy.local_shards], strategy.from_global(fresh_state(config, setup, strategy))
         votes, losses, moments = strategy.put(np.zeros((len(layout), 1, 1), np.int32)), [], []
         for _, (batch, _) in zip(
             range(_STEPS), Mixture({"": text}, [1]).batches(0, [], config.batch_rows, layout), strict=False
         ):
-            state, results = programs(steps, strategy).train(state, (strategy.put(batch), votes))
+            state, results = programs(setup, strategy).train(state, (strategy.put(batch), votes))
             losses.append(float(results["loss"]))
             moments.append(time.perf_counter())
         cause = f"The loss went from {losses[0]:.3g} to {losses[-1]:.3g} on a text that only repeats."

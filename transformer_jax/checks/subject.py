@@ -11,12 +11,15 @@ from transformer_jax.config import Config, registry
 from transformer_jax.config.resolving import resolve
 from transformer_jax.data.rows import Batch
 from transformer_jax.model.inputs import Sequences
-from transformer_jax.model.parameters import Parameters, init_parameters, layer_info
+from transformer_jax.model.leaks import noisy_parameters
+from transformer_jax.model.objective import init_objective
+from transformer_jax.model.parameters import Parameters, layer_info
 from transformer_jax.parallel.strategies import Pmap
-from transformer_jax.training.step import Steps
+from transformer_jax.training.programs import fit_step
+from transformer_jax.training.step import StepSetup, accumulate_gradients
 
-LENGTH = 20
-FIRST, SECOND = [2, 5, 0, 11, 6, 6, 17, 4, 30, 9, 21], [2, 19, 3, 10, 28, 7]
+LENGTH = 320  # Several chunks of a chunked layer. The two documents end at odd places inside them.
+FIRST, SECOND = ([2, *np.random.default_rng(size).integers(31, size=size - 1).tolist()] for size in (173, 101))
 _SMALL = {
     "model.encoder_layers": 0, "model.decoder_layers": 2, "model.d_model": 32, "model.d_ff": 48, "model.num_heads": 4,
     "model.norm_placement": "pre", "data.vocab_size": 40, "data.max_length": LENGTH, "train.batch_tokens": 4 * LENGTH,
@@ -55,33 +58,27 @@ class Subject:
 
     @functools.cached_property
     def parameters(self) -> Parameters:
-        return noisy_parameters(self.config)
+        return noisy_parameters(self.config.model) | jax.device_get(init_objective(self.config, 0))
 
     def gradients(self, devices: int, junk: int = 0, dtype: str = "float32") -> tuple[dict[str, Any], Parameters]:
         """Of the real training step, with dropout. On two devices it takes one row at a time."""
         changes = {"model.dtype": dtype, "train.micro_batch_tokens": LENGTH * (4 if devices == 1 else 1)}
         strategy = Pmap(jax.local_devices()[:devices])
-        steps = Steps.fitted(self.config.override(changes), strategy)
+        setup = fit_step(self.config.override(changes), strategy)
         rows = packed([FIRST, SECOND], [SECOND], [FIRST[:2], FIRST[2:]], [])
         rows = rows._replace(tokens=np.where(rows.segments > 0, rows.tokens, junk))
         labels = np.where(rows.segments > 0, (rows.tokens * 7 + 1) % 31, junk)
         batch = Batch(rows if self.config.model.has_encoder else None, rows, labels, np.arange(4, dtype=np.int32))
-        laid_out = jax.tree.map(lambda x: x.reshape(*steps.layout.shape, *x.shape[1:]), batch)
-        return jax.device_get(_gradient_step(steps, strategy)(self.parameters, laid_out)[1])
+        laid_out = jax.tree.map(lambda x: x.reshape(*setup.layout.shape, *x.shape[1:]), batch)
+        return jax.device_get(_gradient_step(setup, strategy)(self.parameters, laid_out)[1])
 
 
 @functools.lru_cache(maxsize=4)
-def _gradient_step(steps: Steps, strategy: Pmap) -> Any:
+def _gradient_step(setup: StepSetup, strategy: Pmap) -> Any:
     def step(parameters: Parameters, batch: Batch, total: Any) -> tuple[None, Any]:
-        return None, steps.loss_and_gradients(parameters, 0, 1, batch, total)
+        return None, accumulate_gradients(setup, parameters, 0, 1, batch, total)
 
     return strategy.compile(step)
-
-
-def noisy_parameters(config: Config) -> Parameters:
-    """Fresh ones with noise added, so that no gate that starts at 0 hides a mistake."""
-    rng, fresh = np.random.default_rng(0), jax.jit(lambda: init_parameters(config.model))()
-    return jax.tree.map(lambda x: np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(np.float32), fresh)
 
 
 registry.ON_REDEFINITION.append(_gradient_step.cache_clear)

@@ -40,7 +40,8 @@ def _components(flags: Flags) -> list[registry.Component]:
 
 def _text(component: registry.Component, outcomes: Sequence["Outcome"]) -> str:
     lines = [
-        f"  {'ok' if passed else 'FAILED':<7} {name}{': ' * bool(detail)}{detail}" for name, passed, detail in outcomes
+        f"  {'ok' if passed else 'FAILED':<7} {name}{f': {detail}' if detail else ''}"
+        for name, passed, detail in outcomes
     ]
     return "\n".join([f"The {component}", *(line.replace("\n", "\n" + " " * 10) for line in lines)])
 

@@ -15,7 +15,7 @@ from transformer_jax import __version__
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config.plugins import blamed, load_plugins
 from transformer_jax.config.tree import all_settings
-from transformer_jax.errors import Stopped, UserError, explained, out_of_memory, suggest
+from transformer_jax.errors import Failed, Stopped, UserError, explained, out_of_memory, suggest
 
 COMMANDS = (
     "train",
@@ -71,7 +71,8 @@ class _Log(logging.Handler):
     """Writes to whatever standard error is at the time, so that a progress bar can keep its place."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def _unraisable(event: "sys.UnraisableHookArgs") -> None:
@@ -138,6 +139,9 @@ def main(arguments: list[str]) -> int:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
+    except Failed as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
     except Stopped as stop:
         print(stop, file=sys.stderr)
         return 75

@@ -20,10 +20,18 @@ def idle_settings(config: Config) -> dict[str, str]:
             idle[name] = f"the {field.read_by} {'/'.join(one.name for one in readers)} does not read it"
     if not any(layer.feed_forward for layer in config.model.layers):
         idle |= dict.fromkeys(_INSIDE_FEED_FORWARD, "model.feed_forward is false")
+    if all(layer.biases for layer in config.model.layers):
+        idle["dot_product.qkv_biases"] = "with model.biases, every projection has a bias"
+    if not config.train.weight_decay:
+        idle |= dict.fromkeys(["muon.decay", "muon.cautious", "adamw.cautious"], "train.weight_decay is 0")
+    if not config.train.tasks:
+        idle["train.task_limit"] = "train.tasks names no task"
     if config.data.tokenizer_from:
         idle |= dict.fromkeys(["data.tokenizer", "data.vocab_size"], "data.tokenizer_from gives the tokenizer")
     if config.data.tokenizer_from or config.train.init_from or not config.model.has_encoder:
         idle["data.byte_fallback"] = "it is for a translator's tokenizer that is trained here"
     if config.model.has_encoder:
         idle |= dict.fromkeys(["decode.repetition_penalty", "decode.no_repeat_ngram_size"], "it is for language models")
+    elif config.train.bleu_sentences:
+        idle["train.bleu_sentences"] = "a language model is not scored by BLEU"
     return idle

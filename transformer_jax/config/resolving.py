@@ -134,6 +134,8 @@ def resolve(
     config = as_begun(asked, stored) if stored else asked
     adopted = _adopted(asked, start) if start else stored.adopted if stored and asked.train.init_from else {}
     config = _supplied(config, adopted)
+    if not stored and "train.warmup_steps" not in adopted:
+        config = with_fitted_warmup(config)
     _refuse_strays(config)
     config = config.without_strays().sized(pieces)
     changes = differences(stored.config, config) if stored else {}

@@ -74,6 +74,9 @@ class DataConfig(Group):
         "", "Mixes the comma-separated parts of data.train_text by these shares of tokens, as in 3:1."
     )
     keep_overlap: bool = setting(False, "Also train on the examples that occur in the dev or test set.")
+    halve_dev: bool = setting(
+        False, "With no test set, hold out the second half of the dev set as one. A study does this by itself."
+    )
     allow_misaligned: bool = _incidental(False, "Train on a corpus although its two sides look misaligned.")
 
     @property

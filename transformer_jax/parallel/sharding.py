@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from transformer_jax.config import Config
 from transformer_jax.errors import UserError
 from transformer_jax.model.declarations import Declaration
+from transformer_jax.model.objective import trained_declarations
 from transformer_jax.model.parameters import declarations, flatten
 from transformer_jax.ops.mesh import MESH_AXES
 
@@ -19,7 +20,7 @@ class Cuts:
 
     def __init__(self, config: Config) -> None:
         self.sizes: Mapping[str, int] = {axis: getattr(config.parallel, axis) for axis in MESH_AXES[1:]}
-        self._declared: dict[str, Declaration] = flatten(declarations(config.model))
+        self._declared: dict[str, Declaration] = flatten(trained_declarations(config))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
         """An array whose name ends in a parameter's, and that has its shape, is cut as it is.

@@ -1,5 +1,6 @@
 """Compiles the real train step for a TPU slice, on a machine that has none."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -14,7 +15,9 @@ from transformer_jax.data.rows import Batch
 from transformer_jax.errors import UserError
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.parallel.strategies import Strategy, choose_strategy
-from transformer_jax.training.step import Steps, state_shapes
+from transformer_jax.training.programs import fit_step
+from transformer_jax.training.state import state_shapes
+from transformer_jax.training.step import StepSetup, train_step
 
 # With these libtpu asks no cloud metadata service what machine it is on.
 _OFFLINE = {
@@ -43,13 +46,13 @@ def slice_devices(topology: str) -> Sequence[Any]:
         raise UserError(f"libtpu does not know {topology}: {str(error).splitlines()[0]}", remedy) from None
 
 
-def abstract_inputs(steps: Steps, strategy: Strategy) -> tuple[Any, Any]:
+def abstract_inputs(setup: StepSetup, strategy: Strategy) -> tuple[Any, Any]:
     """The shapes and shardings of what the train step takes."""
 
     def integers(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, np.int32, sharding=strategy.batch_sharding)
 
-    config, rows = steps.config, integers(*steps.layout.shape)
+    config, rows = setup.config, integers(*setup.layout.shape)
     tokens = integers(*rows.shape, config.data.max_length)
     sequences = Sequences(tokens, tokens, tokens)
     batch = Batch(sequences if config.model.has_encoder else None, sequences, tokens, rows)
@@ -59,9 +62,11 @@ def abstract_inputs(steps: Steps, strategy: Strategy) -> tuple[Any, Any]:
 def compiled_memory(config: Config, devices: Sequence[Any]) -> tuple[bool, int | None]:
     """Whether the step fits, and the bytes that it needs on each chip by the compiler's account."""
     strategy = choose_strategy(config, devices)
-    steps = Steps.fitted(config, strategy)
+    setup = fit_step(config, strategy)
     try:
-        compiled = strategy.for_shapes(steps.train).lower(*abstract_inputs(steps, strategy)).compile()
+        compiled = (
+            strategy.for_shapes(functools.partial(train_step, setup)).lower(*abstract_inputs(setup, strategy)).compile()
+        )
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

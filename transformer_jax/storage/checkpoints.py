@@ -60,7 +60,7 @@ def best_of(records: list[CheckpointInfo]) -> CheckpointInfo | None:
 
 
 class Checkpoints:
-    """Reads a run's checkpoints, and changes nothing. An item is `parameters` or `optimizer`."""
+    """Reads a run's checkpoints, and changes nothing. An item is `parameters`, `optimizer` or `objective`."""
 
     def __init__(self, run: epath.Path) -> None:
         self.folder = run / "checkpoints"
@@ -188,7 +188,7 @@ class Saver(Checkpoints):
         self._writing = False
         handlers = ocp.DefaultCheckpointHandlerRegistry()
         handlers.add("record", ocp.args.JsonSave, ocp.JsonCheckpointHandler("record.json"))
-        for item in ("parameters", "optimizer"):
+        for item in ("parameters", "optimizer", "objective"):
             handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler())
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
 

@@ -10,6 +10,7 @@ from etils import epath
 from transformer_jax import __version__
 from transformer_jax.config import Config, TrainConfig
 from transformer_jax.config.migrations import FORMAT_VERSION, defaults_of, stored_config
+from transformer_jax.config.presets import PRESETS
 from transformer_jax.config.resolving import Resolved
 from transformer_jax.config.tree import current_defaults
 from transformer_jax.data.tokenizers.tokenizer import KINDS, Tokenizer
@@ -126,5 +127,7 @@ def read_description(folder: epath.Path) -> Description:
         newer = {name: content[name] for name in _HISTORY if name in content}
         newer["defaults"] = defaults_of(content)
         config = stored_config(content, newer["defaults"])
+        if content.get("preset") in PRESETS:  # So that what it took from its preset is not taken for the user's choice.
+            config = dataclasses.replace(config, preset=content["preset"])
         require_built_ins(config.components(), content.get("plugins", []), folder)
         return Description(content["kind"], config, tokenizer, content["corpus"], content["adopted"], **newer)

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from transformer_jax.errors import UserError
 
-COLLECTIONS = ["losses", "metrics"]
 
-
-def collect(sown: dict[str, Any], weights: dict[str, Float[Array, "batch length"]]) -> dict[str, Array]:
+def weighted_sums(
+    by_model: dict[str, Any], by_objective: dict[str, Any], weights: dict[str, Float[Array, "batch length"]]
+) -> dict[str, Array]:
     """This micro-batch's share of each mean, by names such as `losses/size`. Shares add up to the whole.
 
     Over layers, losses are added and metrics averaged.
@@ -21,7 +21,8 @@ def collect(sown: dict[str, Any], weights: dict[str, Float[Array, "batch length"
       weights: for the encoder and the decoder, 0 on padding and elsewhere 1 over the global number of real tokens.
     """
     layers: dict[str, list[Array]] = collections.defaultdict(list)
-    for path, value in jax.tree.leaves_with_path(sown):
+    by_objective = {collection: {"decoder": {"objective": own}} for collection, own in by_objective.items()}
+    for path, value in jax.tree.leaves_with_path([by_model, by_objective]):
         collection, stack, *modules, name = (step.key for step in path if hasattr(step, "key"))
         weight = weights[stack]
         values = jnp.asarray(value, jnp.float32)

@@ -10,13 +10,14 @@ from flax.traverse_util import unflatten_dict
 
 from transformer_jax.config import Config
 from transformer_jax.config.fields import require
-from transformer_jax.model.parameters import Parameters, declarations, flatten, layer_groups, unflatten
+from transformer_jax.model.objective import trained_declarations
+from transformer_jax.model.parameters import Parameters, flatten, layer_groups, unflatten
 
 
 def _names(config: Config, name: str) -> list[tuple[str, ...]]:
     """For each layer that a parameter holds, what a pattern may call it there."""
     stack, group, rest = [*name.split("/", 2), "", ""][:3]
-    if not (rest and group.startswith("layers")):
+    if not (rest and group.startswith("layers") and stack != "objective"):
         return [(name,)]
     return [(f"{stack}/layers/{rest}", f"{stack}/layer_{n}/{rest}") for n in layer_groups(config.model, stack)[group]]
 
@@ -49,17 +50,21 @@ class Trained:
         )
         if not (train.freeze or has_adapter):
             return
-        declared = flatten(declarations(config.model))
+        declared = flatten(trained_declarations(config))
         names = {name: _names(config, name) for name in declared}
         frozen, thawed = (
             _matched(train.freeze, "train.freeze", names),
             _matched(train.unfreeze, "train.unfreeze", names),
         )
         for name, one in declared.items():
-            if (mask := thawed[name] | ~(frozen[name] | (has_adapter and "/adapter/" not in name))).any():
+            is_new = "/adapter/" in name or name.startswith("objective/")
+            if (mask := thawed[name] | ~(frozen[name] | (has_adapter and not is_new))).any():
                 self.masks[name] = np.expand_dims(mask, tuple(range(1, len(one.shape)))) if len(mask) > 1 else mask[0]
         require(self.masks, "Every parameter is frozen, so there is nothing to train.", "Freeze fewer.")
         self.count = sum(round(declared[name].size * float(mask.mean())) for name, mask in self.masks.items())
+
+    def __contains__(self, name: str) -> bool:
+        return not self.masks or name in self.masks
 
     def part(self, whole: Parameters) -> Parameters:
         return (

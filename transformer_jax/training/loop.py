@@ -26,7 +26,9 @@ from transformer_jax.storage.checkpoints import CheckpointInfo, Saver, best_of, 
 from transformer_jax.training.logging.diagnostics import History
 from transformer_jax.training.logging.metrics import MetricLog, Row
 from transformer_jax.training.logging.progress import ProgressReport
-from transformer_jax.training.step import Steps, TrainState, programs
+from transformer_jax.training.programs import programs
+from transformer_jax.training.state import checkpoint_items
+from transformer_jax.training.step import StepSetup, TrainState
 from transformer_jax.training.validation import Validation
 
 _watchers: list[Callable[[int, int], None]] = []
@@ -111,7 +113,7 @@ class _Monitor:
 class Loop:
     config: Config
     folder: epath.Path
-    steps: Steps
+    setup: StepSetup
     strategy: Strategy
     data: Mixture
     validate: Validation
@@ -121,8 +123,8 @@ class Loop:
     def run(self, state: TrainState, start: CheckpointInfo) -> None:
         """Trains from `start` to the last step, or raises `Stopped` with a checkpoint saved."""
         config, strategy = self.config, self.strategy
-        train_step = programs(self.steps, strategy).train
-        layout = self.steps.layout[strategy.local_shards]
+        train_step = programs(self.setup, strategy).train
+        layout = self.setup.layout[strategy.local_shards]
         batches = self.data.batches(config.train.seed, start.cursor, config.batch_rows, layout)
         votes = [strategy.put(np.full((len(layout), 1, 1), vote, np.int32)) for vote in (0, 1)]
         lag = 0 if strategy.platform == "cpu" else 2  # CPU devices can deadlock when steps queue up.
@@ -175,6 +177,5 @@ class Loop:
             record = CheckpointInfo(
                 step, list(cursor), time.perf_counter() - self._began, due(train.checkpoint_every), dev_loss
             )
-            items = {"parameters": state.parameters, "optimizer": state.optimizer}
-            self.saver.save(record, self.strategy.to_global(items))
+            self.saver.save(record, self.strategy.to_global(checkpoint_items(state)))
         monitor.leave_out(time.perf_counter() - paused)

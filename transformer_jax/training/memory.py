@@ -11,7 +11,8 @@ from transformer_jax.config import Config, ModelConfig
 from transformer_jax.errors import UserError
 from transformer_jax.model.parameters import count_parameters, depths, flatten
 from transformer_jax.parallel.sharding import Cuts
-from transformer_jax.training.step import micro_batch_rows, state_shapes
+from transformer_jax.training.programs import micro_batch_rows
+from transformer_jax.training.state import state_shapes
 
 
 def _activation_bytes(config: Config, devices: int, platform: str) -> int:

@@ -1,18 +1,18 @@
 """The chosen schedule and optimizer, given what they ask for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.config import Config, TrainConfig, registry
 from transformer_jax.config.fields import require
-from transformer_jax.model.parameters import Parameters, declarations, flatten, unflatten
+from transformer_jax.model.objective import trained_declarations
+from transformer_jax.model.parameters import Parameters, flatten, unflatten
 from transformer_jax.parallel.strategies import in_shares
 from transformer_jax.training.freezing import Trained
 
@@ -28,8 +28,8 @@ def recipe_of(config: Config) -> Recipe:
     return {name: np.int32(x) if isinstance(x, int) else np.float32(x) for name, x in values.items()}
 
 
-def call_chosen(kind: str, config: Config, recipe: Recipe, **offered: Any) -> Any:
-    """Calls the optimizer, schedule or objective with what it names of `offered` and of the settings for its kind."""
+def _call_chosen(kind: str, config: Config, recipe: Recipe, **offered: Any) -> Any:
+    """Calls the optimizer or the schedule with what it names of `offered` and of the settings for its kind."""
     train = config.train
     shared = {name: recipe.get(name, getattr(train, name)) for name, f in train.fields().items() if f.read_by == kind}
     return registry.find(kind, getattr(train, kind)).call(dict(train.settings), offered | shared)
@@ -44,7 +44,7 @@ def learning_rate(config: Config, step: Int[Array, ""] | int, recipe: Recipe | N
     step, steps, warmup = jnp.asarray(step), recipe["steps"], recipe["warmup_steps"]
     # The decay would end one step after the last, so that no update is wasted on a rate of zero.
     progress = jnp.clip((step - warmup) / jnp.maximum(steps + 1 - warmup, 1), 0, 1)
-    share = call_chosen("schedule", config, recipe, step=step, steps=steps, warmup_steps=warmup, progress=progress)
+    share = _call_chosen("schedule", config, recipe, step=step, steps=steps, warmup_steps=warmup, progress=progress)
     return recipe["learning_rate"] * jnp.where(step < warmup, step / warmup, share)
 
 
@@ -56,70 +56,59 @@ class Optimizer(NamedTuple):
     gradient_point: Callable[[Any, Parameters], Parameters]
 
 
-def _chosen(config: Config, recipe: Recipe, declared: Parameters, **offered: Any) -> Optimizer:
-    decay_mask = jax.tree.map(lambda one: one.role in ("matrix", "embedding"), declared)
-    made = call_chosen("optimizer", config, recipe, declarations=declared, decay_mask=decay_mask, **offered)
-    require(
-        hasattr(made, "init") and hasattr(made, "update"),
-        f"The {registry.find('optimizer', config.train.optimizer)} returns a {type(made).__name__}.",
-        "Return an optax.GradientTransformation.",
-    )
-    return Optimizer(made.init, made.update, getattr(made, "gradient_point", lambda _, parameters: parameters))
-
-
-def _by_role(
-    config: Config, declared: Parameters, rate: Array | float, recipe: Recipe, share: Callable[..., Any]
-) -> Optimizer:
-    """One optimizer for all parameters, or else one for those of each role, at its own rate and the same decay."""
+def _rate_ratios(config: Config) -> dict[str, float]:
+    """Each role's share of the learning rate, or one for `all` if they are alike. μP lowers that of the matrices."""
     train = config.train
     ratios = {"embedding": train.embedding_rate_ratio, "matrix": train.matrix_rate_ratio / config.model.width_ratio}
     ratios |= dict.fromkeys(["scale", "bias"], train.vector_rate_ratio)
-    if set(ratios.values()) == {1} and config.model.width_ratio == 1:
-        return _chosen(config, recipe, declared, learning_rate=rate, in_shares=share, width_ratio=1.0)
-    roles = {name: one.role for name, one in flatten(declared).items()}
-
-    def part(tree: Parameters, role: str) -> Parameters:
-        return unflatten_dict({name: leaf for name, leaf in flatten(tree).items() if roles[name] == role}, sep="/")
-
-    def joined(parts: Iterable[Parameters]) -> Parameters:
-        return unflatten({name: leaf for one in parts for name, leaf in flatten(one).items()}, declared)
-
-    def one(role: str) -> Optimizer:
-        own = recipe | {"weight_decay": recipe["weight_decay"] / ratios[role]}
-        offered = {"learning_rate": rate * ratios[role], "width_ratio": config.model.width_ratio ** (role == "matrix")}
-        return _chosen(config, own, part(declared, role), in_shares=share, **offered)
-
-    each = {role: one(role) for role in ratios if role in roles.values()}
-
-    def update(gradients: Parameters, state: Any, parameters: Parameters) -> tuple[Parameters, Any]:
-        found = {role: x.update(part(gradients, role), state[role], part(parameters, role)) for role, x in each.items()}
-        return joined(updates for updates, _ in found.values()), {role: after for role, (_, after) in found.items()}
-
-    return Optimizer(
-        lambda parameters: {role: x.init(part(parameters, role)) for role, x in each.items()},
-        update,
-        lambda state, parameters: joined(x.gradient_point(state[r], part(parameters, r)) for r, x in each.items()),
-    )
+    return {"all": 1.0} if set(ratios.values()) == {1} and config.model.width_ratio == 1 else ratios
 
 
 def make_optimizer(
     config: Config, rate: Array | float, recipe: Recipe | None = None, shared_out: bool = False
 ) -> Optimizer:
-    """The optimizer at one step's rate, after clipping, for the parameters that are not frozen.
+    """Clipping, and then the chosen optimizer at one step's rate, for each group of parameters that is not frozen.
 
     With `shared_out`, the devices of a pmap step each do a share of the work that the optimizer gives to `in_shares`.
     """
-    share = in_shares if shared_out else lambda function, *stacks: function(*stacks)
-    trained = Trained(config)
-    optimizer = _by_role(config, trained.part(declarations(config.model)), rate, recipe or recipe_of(config), share)
+    recipe, ratios = recipe or recipe_of(config), _rate_ratios(config)
+    declared, trained = trained_declarations(config), Trained(config)
+    groups = {name: "all" if "all" in ratios else one.role for name, one in flatten(declared).items()}
+    labels = unflatten({name: group if name in trained else "frozen" for name, group in groups.items()}, declared)
 
-    def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
-        if config.train.clip_norm:
-            gradients, _ = optax.clip_by_global_norm(config.train.clip_norm).update(gradients, optax.EmptyState())
-        updates, state = optimizer.update(trained.part(gradients), state, trained.part(parameters))
-        return trained.with_zeros(updates, gradients), state
+    def part(tree: Parameters, group: str) -> Parameters:
+        """What `optax.partition` shows a group's optimizer of a tree."""
+        return jax.tree.map(lambda label, leaf: leaf if label == group else optax.MaskedNode(), labels, tree)
+
+    def chosen(group: str) -> Any:
+        made = _call_chosen(
+            "optimizer",
+            config,
+            recipe | {"weight_decay": recipe["weight_decay"] / ratios[group]},  # No ratio changes the decay.
+            learning_rate=rate * ratios[group],
+            declarations=part(declared, group),
+            decay_mask=jax.tree.map(lambda one: one.role in ("matrix", "embedding"), part(declared, group)),
+            width_ratio=config.model.width_ratio if group == "matrix" else 1.0,
+            in_shares=in_shares if shared_out else lambda function, *stacks: function(*stacks),
+        )
+        cause = f"The {registry.find('optimizer', config.train.optimizer)} returns a {type(made).__name__}."
+        require(hasattr(made, "init") and hasattr(made, "update"), cause, "Return an optax.GradientTransformation.")
+        return made
+
+    optimizers = {group: chosen(group) for group in ratios if group in jax.tree.leaves(labels)}
+    chain = optax.named_chain(
+        ("clip", optax.clip_by_global_norm(config.train.clip_norm) if config.train.clip_norm else optax.identity()),
+        ("groups", optax.partition(optimizers | {"frozen": optax.set_to_zero()}, labels)),
+        # A parameter holds all layers of a stack, of which only some may be frozen.
+        ("frozen layers", optax.stateless(lambda updates, _: trained.with_zeros(trained.part(updates), updates))),
+    )
 
     def gradient_point(state: Any, parameters: Parameters) -> Parameters:
-        return trained.put_into(parameters, optimizer.gradient_point(state, trained.part(parameters)))
+        point = flatten(parameters)
+        for group, optimizer in optimizers.items():
+            if hasattr(optimizer, "gradient_point"):
+                own = state["groups"].inner_states[group].inner_state
+                point |= flatten(optimizer.gradient_point(own, part(parameters, group)))
+        return unflatten(point, parameters)
 
-    return Optimizer(lambda parameters: optimizer.init(trained.part(parameters)), update, gradient_point)
+    return Optimizer(chain.init, chain.update, gradient_point)

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config, registry
-from transformer_jax.config.resolving import resolve
+from transformer_jax.config.resolving import overrides_of, resolve
 from transformer_jax.data.cache import open_cache, parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.mixture import Mixture
@@ -19,7 +19,7 @@ from transformer_jax.data.task_files import Question
 from transformer_jax.data.tokenizers.tokenizer import start_id
 from transformer_jax.data.validate import log_summary
 from transformer_jax.files import to_path
-from transformer_jax.model.parameters import Parameters, count_active_parameters, count_parameters
+from transformer_jax.model.parameters import count_active_parameters, count_parameters
 from transformer_jax.parallel import devices
 from transformer_jax.parallel.hosts import on_leader
 from transformer_jax.parallel.sharding import check_mesh
@@ -27,21 +27,23 @@ from transformer_jax.parallel.strategies import Strategy, choose_strategy, sprea
 from transformer_jax.storage.checkpoints import CheckpointInfo, Saver
 from transformer_jax.storage.description import Description, read_description
 from transformer_jax.storage.lock import Busy
-from transformer_jax.training import notices, workdir
+from transformer_jax.training import preflight, workdir
 from transformer_jax.training.freezing import Trained
 from transformer_jax.training.init_from import load_start
 from transformer_jax.training.loop import Loop
 from transformer_jax.training.memory import require_room
-from transformer_jax.training.optimizer import recipe_of
-from transformer_jax.training.step import Steps, TrainState, programs, state_shapes
+from transformer_jax.training.optimizer import learning_rate, recipe_of
+from transformer_jax.training.programs import fit_step, fresh_state
+from transformer_jax.training.state import checkpoint_items, state_shapes, with_items
+from transformer_jax.training.step import StepSetup, TrainState
 from transformer_jax.training.stopping import stop_requests
 from transformer_jax.training.validation import Validation, task_questions
 
 logger = logging.getLogger(__name__)
 
 
-def run_training(config: Config, folder: epath.Path) -> None:
-    """Trains in `folder`, or resumes the run that is there."""
+def run_training(config: Config, folder: epath.Path, in_study: bool = False) -> None:
+    """Trains in `folder`, or resumes the run that is there. In a study, a setting may be meant for another arm."""
     all_devices = devices.start(config.parallel)
     workdir.require_same_job(config)
     for name in config.train.tracker_names:
@@ -52,7 +54,7 @@ def run_training(config: Config, folder: epath.Path) -> None:
         if saved:
             job.resume(saved)
         else:
-            job.begin()
+            job.begin(in_study)
 
 
 @dataclasses.dataclass
@@ -65,9 +67,15 @@ class _Job:
     stack: contextlib.ExitStack
     questions: dict[str, list[Question]]
 
-    def begin(self) -> None:
+    def begin(self, in_study: bool) -> None:
         start, bundle = load_start(self.asked)
         config = resolve(self.asked, start=start).config
+        preflight.require_kernel(config, self.devices[0].platform)
+        preflight.require_no_leak(config)
+        if not in_study:
+            preflight.require_effect(config, overrides_of(self.asked))
+        if config.train.warmup_steps < self.asked.train.warmup_steps:
+            logger.info(f"The warm-up is cut to {config.train.warmup_steps} steps, to fit the run.")
         if start:
             rate = config.train.learning_rate or "the paper"
             logger.info(f"Fine-tuning with {config.train.optimizer} at a peak rate of {rate}.")
@@ -87,9 +95,9 @@ class _Job:
         }
         run = dataclasses.replace(stored, config=stored.config.override(tracking))
         strategy = choose_strategy(run.config, self.devices)
-        steps, data = Steps.fitted(run.config, strategy), self._prepare(run, corpus, saver)
-        state = fresh_state(run.config, steps, strategy, bundle.parameters if bundle else None)
-        self._loop(run, steps, strategy, data, saver, state, CheckpointInfo(0, [], 0.0, False))
+        setup, data = fit_step(run.config, strategy), self._prepare(run, corpus, saver)
+        state = fresh_state(run.config, setup, strategy, bundle.parameters if bundle else None)
+        self._loop(run, setup, strategy, data, saver, state, CheckpointInfo(0, [], 0.0, False))
 
     def resume(self, saved: Description) -> None:
         run = workdir.resumed(self.asked, saved, self.folder)
@@ -103,10 +111,11 @@ class _Job:
             logger.info(f"{self.folder} is finished, at step {record.step}. A higher --train.steps extends it.")
             return
         logger.info(f"Resuming from step {record.step}.")
-        notices.of_new_length(saved.config, run.config, record.step)
+        preflight.require_no_leak(run.config)
+        _warn_of_new_length(saved.config, run.config, record.step)
         on_leader(lambda: workdir.with_present_code(run, record.step, self.folder).write(self.folder))
         data = self._prepare(run, corpus, saver)
-        self._loop(run, Steps.fitted(run.config, strategy), strategy, data, saver, state, record)
+        self._loop(run, fit_step(run.config, strategy), strategy, data, saver, state, record)
 
     def _claim(self, config: Config) -> tuple[list[Corpus], Saver]:
         """Finds the corpus, which only the leader's list holds, and only then takes the folder."""
@@ -133,7 +142,7 @@ class _Job:
     def _loop(
         self,
         run: Description,
-        steps: Steps,
+        setup: StepSetup,
         strategy: Strategy,
         data: "_Data",
         saver: Saver,
@@ -142,13 +151,12 @@ class _Job:
     ) -> None:
         config = run.config
         count, active = count_parameters(config.model), count_active_parameters(config.model)
-        of_them = f", {active:,} of them active for a token" * (active < count)
+        of_them = f", {active:,} of them active for a token" if active < count else ""
         logger.info(f"{count:,} parameters{of_them}, on {devices.described(self.devices)}.")
-        notices.of_settings_without_effect(config, run.overrides or {})
         if (trained := Trained(config)).masks:
             logger.info(f"{trained.count:,} of them are trained, and the others frozen.")
-        validation = Validation(config, steps, strategy, run.tokenizer, data.dev, data.dev_pairs, self.questions)
-        loop = Loop(config, self.folder, steps, strategy, data.train, validation, saver, self._stop)
+        validation = Validation(config, setup, strategy, run.tokenizer, data.dev, data.dev_pairs, self.questions)
+        loop = Loop(config, self.folder, setup, strategy, data.train, validation, saver, self._stop)
         loop.run(strategy.from_global(state), record)
 
 
@@ -159,15 +167,19 @@ class _Data:
     dev_pairs: list[tuple[str, str]]
 
 
-def fresh_state(config: Config, steps: Steps, strategy: Strategy, parameters: Parameters | None = None) -> TrainState:
-    if parameters is not None:
-        parameters = spread(parameters, strategy)
-    return programs(steps, strategy).begin(recipe_of(config), parameters)
+def _warn_of_new_length(before: Config, now: Config, step: int) -> None:
+    if before.train.steps != now.train.steps:
+        old, new = float(learning_rate(before, step)), float(learning_rate(now, step))
+        if not 0.95 * old <= new <= 1.05 * old:
+            logger.warning(
+                f"With train.steps={now.train.steps}, the {now.train.schedule} schedule is laid over the new length, "
+                f"so the learning rate jumps from {old:.2g} to {new:.2g}. The result is not that of a run which was "
+                "planned at this length. For that, train in a new folder."
+            )
 
 
 def _restored_state(config: Config, strategy: Strategy, saver: Saver) -> tuple[CheckpointInfo, TrainState]:
     like = strategy.placed(state_shapes(config))
-    record, items = saver.resume({"parameters": like.parameters, "optimizer": like.optimizer})
-    numbers = np.int32(record.step), recipe_of(config)
-    step, recipe = spread(numbers, strategy)
-    return record, TrainState(step, items["parameters"], items["optimizer"], recipe)
+    record, items = saver.resume(checkpoint_items(like))
+    step, recipe = spread((np.int32(record.step), recipe_of(config)), strategy)
+    return record, with_items(like, items)._replace(step=step, recipe=recipe)

@@ -18,7 +18,9 @@ from transformer_jax.evaluation.likelihood import perplexity
 from transformer_jax.evaluation.reports import bleu_metric
 from transformer_jax.parallel.strategies import Strategy
 from transformer_jax.storage.description import Bundle
-from transformer_jax.training.step import Steps, programs
+from transformer_jax.training.programs import programs
+from transformer_jax.training.state import model_parameters
+from transformer_jax.training.step import StepSetup
 
 
 def task_questions(config: Config) -> dict[str, list[Question]]:
@@ -32,7 +34,7 @@ class Validation:
     """`parts` are the dev sets by label, and `pairs` the sentences to translate."""
 
     config: Config
-    steps: Steps
+    setup: StepSetup
     strategy: Strategy
     tokenizer: Tokenizer
     parts: dict[str, Rows]
@@ -51,14 +53,14 @@ class Validation:
             scores |= {"dev_loss": nats / tokens, "dev_perplexity": perplexity(nats / tokens), "dev_tokens": tokens}
         if not (self.pairs or self.questions) or not np.isfinite(scores.get("dev_loss", 0)):
             return scores
-        runtime = self._runtime(parameters)
+        runtime = self._runtime(model_parameters(parameters))
         scores |= {name: tasks.accuracy(tasks.answer(runtime, own))["accuracy"] for name, own in self.questions.items()}
         return scores | {"dev_bleu": self._bleu(runtime)} if self.pairs else scores
 
     def _loss(self, parameters: Any, rows: Rows) -> tuple[float, int]:
         strategy, nats, tokens = self.strategy, 0.0, 0
-        for batch in evaluation_batches(rows, self.config.batch_rows, self.steps.layout[strategy.local_shards]):
-            _, (more_nats, more_tokens) = programs(self.steps, strategy).evaluate(parameters, strategy.put(batch))
+        for batch in evaluation_batches(rows, self.config.batch_rows, self.setup.layout[strategy.local_shards]):
+            _, (more_nats, more_tokens) = programs(self.setup, strategy).evaluate(parameters, strategy.put(batch))
             nats, tokens = nats + float(more_nats), tokens + int(more_tokens)
         return nats, tokens
 

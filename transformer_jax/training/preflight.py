@@ -1,0 +1,111 @@
+"""What is refused before the first step: a model that cheats, and a setting or a kernel that cannot act."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+from transformer_jax.config import Config, ModelConfig, registry
+from transformer_jax.config.fields import Affects, as_text, require
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.tree import setting_named
+from transformer_jax.errors import UserError
+from transformer_jax.model.flops import program_digest
+from transformer_jax.model.leaks import find_leaks, noisy_parameters
+from transformer_jax.model.parameters import count_parameters, depths, layer_info
+from transformer_jax.model.positions import acts_by
+from transformer_jax.training.programs import why_no_kernel
+
+# One device tests for leaks. A larger model is tested with a small vocabulary, and with one period of its layers.
+_MOST_PARAMETERS = 50_000_000
+# Every config states these sizes, whichever components read them. A training pass does not show the last three.
+_NOT_TRACED = ("d_model", "d_ff", "num_heads", "vocab_size", "max_positions", "start_token", "precision")
+
+
+def _within_reach(model: ModelConfig) -> ModelConfig:
+    if count_parameters(model) <= _MOST_PARAMETERS:
+        return model
+    layers = {f"{stack}_layers": min(depth, max(2, model.period)) for stack, depth in depths(model).items()}
+    return dataclasses.replace(model, vocab_size=min(model.vocab_size, 1024), start_token=-1, **layers)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _leaks(model: ModelConfig, length: int) -> dict[str, str]:
+    model = _within_reach(dataclasses.replace(model, dtype="float32", attention_kernel="xla", remat=False))
+    return find_leaks(model, noisy_parameters(model), length)
+
+
+def require_no_leak(config: Config) -> None:
+    """A model that sees its labels would score far better than any honest one. The built-in parts have their tests."""
+    plugged = [one for one in config.model.components() if one.plugin]
+    if plugged and (leaks := _leaks(config.model, config.data.max_length)):
+        suspects = " or the ".join(map(str, plugged))
+        raise UserError(
+            "\n".join(f"The {suspects} fails {name!r}: {where}" for name, where in sorted(leaks.items())),
+            "Its scores would mean nothing, so it is not trained. Mend it, and try it with `transformer-jax check`.",
+        )
+
+
+def require_kernel(config: Config, platform: str) -> None:
+    if obstacle := why_no_kernel(config, platform):
+        raise UserError(
+            f"model.attention_kernel={config.model.attention_kernel} cannot run here: {obstacle}.",
+            "Change that, or set model.attention_kernel=xla.",
+        )
+
+
+def _unread_context(model: ModelConfig) -> dict[str, str]:
+    """The settings that act through a part of the context which no layer's attention takes."""
+    taken: dict[str, bool] = {}
+    for stack, depth in depths(model).items():
+        for number, layer in enumerate(model.layers[:depth]):
+            parts = {part: "model.positions" for part in ("rotate", "bias") if acts_by(part, layer)}
+            parts |= {"mask": "model.window"} if layer.window else {}
+            for part, name in parts.items():
+                taken[name] = taken.get(name, False) or part in layer_info(model, stack, number).asked
+    return {
+        name: f"the attention {model.attention} never takes it from its context" for name in taken if not taken[name]
+    }
+
+
+def _is_ignored(config: Config, name: str) -> bool:
+    """Whether the model computes the same with this setting at its default. It takes a second or two to find out."""
+    field, value = setting_named(name), config.flat()[name]
+    is_of_the_model = name.startswith("model.") or name in dict(config.model.settings)
+    if (
+        not is_of_the_model
+        or name.removeprefix("model.") in _NOT_TRACED
+        or field.kind
+        or field.affects < Affects.TRAINING
+    ):
+        return False
+    if not value:  # To switch off what is not there misleads nobody.
+        return False
+    try:
+        other = config.override({name: field.default}).model
+        is_spelt_out = name.startswith("model.") and other.spelt_out() == config.model.spelt_out()
+        if is_spelt_out or count_parameters(other) != count_parameters(config.model):
+            return False
+        return program_digest(other) == program_digest(config.model)
+    except UserError:  # The default does not even suit this model.
+        return False
+
+
+def settings_without_effect(config: Config, given: Iterable[str]) -> dict[str, str]:
+    """Those of the `given` settings that ask for something that cannot happen in this config, each with the reason."""
+    values, idle = config.flat(), idle_settings(config) | _unread_context(config.model)
+    asked = [name for name in given if name in values and values[name] != setting_named(name).default]
+    # `idle_settings` knows the paper's layers. Any other may ignore a field of the config that it is handed.
+    is_other = config.model.attention != "dot_product" or any(one.plugin for one in config.model.components())
+    for name in asked:
+        if is_other and name not in idle and _is_ignored(config, name):
+            idle[name] = "the model computes the same without it"
+    return {name: idle[name] for name in asked if name in idle}
+
+
+def require_effect(config: Config, given: Iterable[str]) -> None:
+    idle, values = settings_without_effect(config, given), config.flat()
+    causes = [f"{name}={as_text(values[name])} can have no effect: {reason}." for name, reason in idle.items()]
+    require(not idle, "\n".join(causes), "Leave it out, or choose the component that it is meant for.")
+
+
+registry.ON_REDEFINITION.append(_leaks.cache_clear)
