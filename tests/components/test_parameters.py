@@ -49,7 +49,7 @@ def updates(config, gradients):
 
 
 def test_muon_orthogonalises_each_experts_matrix():
-    config = config_with(mlp="experts", decoder_layers=1).override({"train.optimizer": "muon"})
+    config = config_with(mlp="moe", decoder_layers=1, settings={"moe.count": 4}).override({"train.optimizer": "muon"})
     found = updates(config.override({"train.muon_rate_ratio": 1}), random_parameters(config.model, seed=1))
     sizes = np.linalg.svd(found[f"{MLP}down"], compute_uv=False)
     assert sizes.shape == (1, 4, 16) and sizes.min() > 0.6 and sizes.max() < 1.25
@@ -58,12 +58,12 @@ def test_muon_orthogonalises_each_experts_matrix():
 @pytest.mark.parametrize(
     ("settings", "on_widening"),
     [
-        ({"train.optimizer": "muon"}, 3 * 2),
-        ({"train.optimizer": "muon", "muon.decay": "independent"}, 1),
+        ({"train.optimizer": "muon"}, 1),
+        ({"train.optimizer": "muon", "muon.decay": "scaled"}, 3 * 2),
         ({"train.optimizer": "nadamw"}, 1),
     ],
 )
-def test_decay_goes_by_role_and_muons_may_be_independent_of_shape_and_ratio(settings, on_widening):
+def test_decay_goes_by_role_and_muons_is_by_default_independent_of_shape_and_ratio(settings, on_widening):
     config = config_with(mlp="narrow", decoder_layers=1, settings={"narrow.width": 64})
     parameters = random_parameters(config.model)
     found = updates(config.override(settings | {"train.weight_decay": 0.1}), jax.tree.map(np.zeros_like, parameters))
@@ -75,8 +75,8 @@ def test_decay_goes_by_role_and_muons_may_be_independent_of_shape_and_ratio(sett
 def test_flops_are_counted_from_what_a_component_computes():
     attentions, matrices = 6 + 2 * 6, 18 * 4 * 512**2 + 12 * 2 * 512 * 2048 + 37000 * 512
     assert flops_per_token(preset("base").sized()) == 6 * (matrices + attentions * 2 * 512 * 256)
-    dense, experts = flops_per_token(config_with()), flops_per_token(config_with(mlp="dense/experts"))
-    assert experts - dense == 6 * (3 * 2 * 16 * 24 + 16 * 4)
+    dense, experts = flops_per_token(config_with()), flops_per_token(config_with(mlp="dense/moe"))
+    assert experts - dense == 6 * (2 * 16 * 24 + 16 * 8)  # A second expert, and the router.
 
 
 def test_a_setting_that_no_component_reads_leaves_the_program_as_it_is():

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,10 @@ import pytest
 
 from tests.helpers import random_parameters, small_model
 from transformer_jax.config import UserError, preset
-from transformer_jax.model import Sequences, Transformer, attention, count_parameters, init_parameters, to_variables
+from transformer_jax.model import Sequences, Transformer, count_parameters, init_parameters, to_variables
+from transformer_jax.model import transformer as transformer_module
+from transformer_jax.model.parameters import has_position_table
+from transformer_jax.ops import blockwise_attention
 from transformer_jax.ops.dropout import row_keys
 
 SOURCE, TARGET = Sequences.from_lists([[3, 4, 5, 6]] * 2), Sequences.from_lists([[2, 7, 8]] * 2)
@@ -49,7 +54,9 @@ def test_scanning_and_rematerialising_change_neither_values_nor_gradients_nor_dr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rate", ["dropout", "attention_dropout", "activation_dropout"])
+@pytest.mark.parametrize(
+    "rate", ["dropout", "attention_dropout", "activation_dropout", "embedding_dropout", "output_dropout"]
+)
 def test_each_dropout_acts_only_in_training_and_differs_between_rows(rate):
     config = small_model(**{"dropout": 0.0, rate: 0.5})
     np.testing.assert_array_equal(hidden(config), hidden(small_model(dropout=0.0)))
@@ -115,7 +122,7 @@ def test_attention_in_blocks_has_the_values_and_gradients_of_attention_at_once(m
         return (Transformer(config).apply(to_variables(parameters, config), target, source) ** 2).mean()
 
     at_once = jax.jit(jax.value_and_grad(loss))(random_parameters(config))
-    monkeypatch.setattr(attention, "_RECOMPUTE_FROM", 1)
+    monkeypatch.setattr(blockwise_attention, "_LONG", 1)
     in_blocks = jax.jit(jax.value_and_grad(lambda parameters: loss(parameters))).lower(random_parameters(config))
     assert "stablehlo.while" in in_blocks.as_text()
     found = in_blocks.compile()(random_parameters(config))
@@ -134,3 +141,21 @@ def test_gpt2_initialisation_shrinks_each_stacks_output_projections_by_its_own_d
 def test_flax_init_gives_plain_arrays_and_nothing_else():
     variables = jax.eval_shape(Transformer(small_model()).init, jax.random.key(0), TARGET, SOURCE)
     assert list(variables) == ["params"] and variables["params"]["tokens"].shape == (23, 16)
+
+
+def test_the_attention_in_ops_is_the_one_that_runs_and_a_profile_names_the_parts(monkeypatch):
+    config, calls, attention = small_model(), [], transformer_module.dot_product_attention
+    monkeypatch.setattr(
+        transformer_module, "dot_product_attention", lambda *x, **named: calls.append(1) or attention(*x, **named)
+    )
+    variables = to_variables(random_parameters(config), config)
+    calls.clear()
+    text = jax.jit(Transformer(config).apply).lower(variables, TARGET, SOURCE).as_text(debug_info=True)
+    assert len(calls) == config.encoder_layers + 2 * config.decoder_layers
+    for part in "self_attention.attend", "cross_attention.attend", "feed_forward/up", "feed_forward_norm":
+        assert re.search(f'decoder/[^"]*layer_1/[^"]*{part}/', text), part
+
+
+@pytest.mark.parametrize("positions", ["learned", "relative", "rotary"])
+def test_only_a_table_of_positions_limits_the_length(positions):
+    assert has_position_table(small_model(encoder_layers=0, positions=positions)) == (positions == "learned")

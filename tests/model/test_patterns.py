@@ -1,6 +1,7 @@
 """Values that repeat over the layers. `test_variants.py` holds them against the reference."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -28,6 +29,7 @@ def test_a_pattern_has_one_spelling():
         ({"model.num_heads": "8/7"}, "model.num_heads=7"),
         ({"model.norm": "rms/lair"}, "Did you mean layer"),
         ({"model.positions": "sinusoidal/none"}, "cannot vary by layer"),
+        ({"model.block": "sequential/skips"}, "Begin the pattern with skips"),
     ],
 )
 def test_a_pattern_that_cannot_be_met_is_refused(changes, message):
@@ -91,9 +93,16 @@ def test_what_early_layers_hand_on_reaches_late_ones_under_a_scan_too(window):
 
 
 @pytest.mark.parametrize("scan_layers", [False, True])
-def test_a_layer_cannot_take_from_a_first_layer_that_hands_on_nothing(scan_layers):
-    config = small_model(encoder_layers=0, scan_layers=scan_layers, settings={"dot_product.value_residual": "off/on"})
-    with pytest.raises(UserError, match="hands on none"):
-        jax.eval_shape(
-            Transformer(config).apply, to_variables(random_parameters(config), config), Sequences.from_lists([[2]])
-        )
+def test_the_value_residual_comes_from_the_first_layer_that_has_it(scan_layers):
+    settings = {"dot_product.value_residual": "off/on"}
+    config = small_model(encoder_layers=0, decoder_layers=4, scan_layers=scan_layers, settings=settings)
+    parameters = random_parameters(config)
+    parameters["decoder"]["layers_1"]["self_attention"]["with_first_values"]["share"]["bias"][:] = -100  # V = V₁.
+    run = functools.partial(Transformer(config).apply, mutable="intermediates")
+    sown = jax.jit(run)(to_variables(parameters, config), Sequences.from_lists([[2, 7, 8]]))[1]["intermediates"]
+    if scan_layers:
+        second, fourth = sown["decoder"]["layers"]["place_1"]["self_attention"]["values"][0]
+    else:
+        second, fourth = (sown["decoder"][f"layer_{n}"]["self_attention"]["values"][0] for n in (1, 3))
+    assert abs(second).mean() > 0.1
+    np.testing.assert_allclose(fourth, second, atol=1e-5)

@@ -50,12 +50,12 @@ class MixtureOfExperts(nn.Module):
             1 <= self.chosen <= self.count and self.shared >= 0 and self.balance >= 0,
             f"A mixture cannot choose {self.chosen} of {self.count} experts, share {self.shared}, "
             f"and weigh their balance by {self.balance}.",
-            "Give a moe.chosen from 1 to moe.count, and no negative number.",
+            "Give a moe.chosen from 1 to moe.count, and a moe.shared and a moe.balance of 0 or more.",
         )
         require(
             not isinstance(activation, nn.Module) and not config.activation_dropout,
             "An expert cannot have model.activation_dropout, or an activation with parameters.",
-            "Set it to 0, and use an activation that is a function.",
+            "Set model.activation_dropout=0, and choose a model.activation that is a function.",
         )
         router = Projection(config, self.count, ("embed", None), biased=False, name="router")
         odds = nn.softmax(router(x.astype(jnp.float32)))
@@ -76,7 +76,8 @@ class MixtureOfExperts(nn.Module):
             gate = {"gate": times(rows, "gate")} if is_gated(config) else {}
             return times(activation(times(rows, "up"), **gate).astype(rows.dtype), "down")
 
-        matrices = {name: self.matrix(name).astype(x.dtype) for name in ["up", "down", *["gate"] * is_gated(config)]}
+        names = ["up", "down", "gate"] if is_gated(config) else ["up", "down"]
+        matrices = {name: self.matrix(name).astype(x.dtype) for name in names}
         y = mix_experts(expert, matrices, x, choices, gates)
         if self.shared:
             dense = dataclasses.replace(config, mlp="dense", d_ff=self.shared * config.d_ff, biases=False)

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from transformer_jax import components
 from transformer_jax.config import ModelConfig
 from transformer_jax.config.fields import require
-from transformer_jax.model.attention import MultiHeadAttention
 from transformer_jax.model.building import build
 from transformer_jax.model.context import Context
 from transformer_jax.model.declarations import declare
 from transformer_jax.model.initializers import matrix_initializer
 from transformer_jax.model.inputs import Stream
 from transformer_jax.model.projection import Projection
+from transformer_jax.model.transformer import MultiHeadAttention
 from transformer_jax.ops.attention import merge_heads, split_heads
 
 
@@ -36,7 +36,7 @@ class Latent(MultiHeadAttention):
         require(
             self.width > 0 and self.query_rank >= 0 and 0 < self.turned < config.key_size,
             f"Latent attention cannot have rank {self.width} and turn {self.turned} of {config.key_size} features.",
-            "Give ranks of 0 or more, and a latent.rotary_width below model.d_k.",
+            "Give a latent.rank and a latent.query_rank of 0 or more, and a latent.rotary_width below model.d_k.",
         )
         require(
             config.kv_heads == heads and not config.qk_norm,

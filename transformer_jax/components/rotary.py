@@ -18,13 +18,16 @@ class _Turning(Positions):
 
     @nn.nowrap
     def usual(self, width: int) -> np.ndarray:
-        require(width % 2 == 0, f"Rotary positions pair features, and {width} is odd.", "Turn an even number.")
+        require(
+            width % 2 == 0,
+            f"Rotary positions pair features, and would turn {width}, which is odd.",
+            "Make model.d_k even, and also the part of it that rotary.share or latent.rotary_width turns.",
+        )
         return ops.frequencies(width, self.position_base)
 
     @nn.nowrap
     def slowed(self, width: int, factor: float, share: np.ndarray | float) -> np.ndarray:
         """Each frequency, this share of the way to being divided by `factor`."""
-        require(factor >= 1, f"Rotary positions cannot be stretched by {factor}.", "Give a factor of 1 or more.")
         return self.usual(width) * (1 + np.clip(share, 0, 1) * (1 / factor - 1))
 
     def frequencies(self, width: int) -> np.ndarray:
@@ -34,9 +37,16 @@ class _Turning(Positions):
         return ops.rotate_at(x, positions, self.frequencies(x.shape[-1]), self.sinusoid_layout)
 
 
-def _require_range(length: int, low: float, high: float) -> None:
-    cause = f"Rotary positions cannot be blended from {low} to {high} turns in {length} tokens."
-    require(length > 0 and 0 < low < high, cause, "Give numbers above 0, with the low turns below the high ones.")
+def _require_stretch(name: str, factor: float) -> None:
+    require(factor >= 1, f"Rotary positions cannot be stretched by {factor}.", f"Give a {name}.factor of 1 or more.")
+
+
+def _require_range(name: str, length: int, low: float, high: float) -> None:
+    require(
+        length > 0 and 0 < low < high,
+        f"Rotary positions cannot be blended from {low} to {high} turns in {length} tokens.",
+        f"Give a {name}.length and a {name}.low_turns above 0, and a {name}.high_turns above that.",
+    )
 
 
 @components.register("positions", "rotary")
@@ -70,6 +80,7 @@ class Linear(_Turning):
     factor: float = 4.0
 
     def frequencies(self, width: int) -> np.ndarray:
+        _require_stretch("rotary_linear", self.factor)
         return self.slowed(width, self.factor, 1)
 
 
@@ -92,7 +103,8 @@ class Llama3(_Turning):
     high_turns: float = 4.0
 
     def frequencies(self, width: int) -> np.ndarray:
-        _require_range(self.length, self.low_turns, self.high_turns)
+        _require_stretch("rotary_llama3", self.factor)
+        _require_range("rotary_llama3", self.length, self.low_turns, self.high_turns)
         turns = self.length * self.usual(width) / (2 * math.pi)
         return self.slowed(width, self.factor, (self.high_turns - turns) / (self.high_turns - self.low_turns))
 
@@ -118,7 +130,8 @@ class Yarn(_Turning):
     magnitude: float = 0.0
 
     def frequencies(self, width: int) -> np.ndarray:
-        _require_range(self.length, self.low_turns, self.high_turns)
+        _require_stretch("rotary_yarn", self.factor)
+        _require_range("rotary_yarn", self.length, self.low_turns, self.high_turns)
 
         def pair_with(turns: float) -> float:
             return width / 2 * math.log(self.length / (2 * math.pi * turns), self.position_base)

@@ -85,6 +85,12 @@ class ModelConfig(Group):
     dropout: float = _dropout(0.1, "Dropout on sub-layer outputs and embedding sums.")
     attention_dropout: float = _dropout(0.0, "Dropout on attention weights.")
     activation_dropout: float = _dropout(0.0, "Dropout inside the feed-forward block.")
+    embedding_dropout: float = setting(
+        -1.0, "Dropout on the embedding sums. -1: model.dropout.", low=-1, high=0.99, inherited=True
+    )
+    output_dropout: float = setting(
+        0.0, "Dropout on a stack's output, after its final norm, as in T5.", high=0.99, inherited=True
+    )
     init: Literal["xavier", "compensated", "gpt2", "zero_outputs"] = setting(
         "xavier",
         "Initial weights. compensated: xavier, with each scale that is switched off folded into them. "
@@ -104,6 +110,7 @@ class ModelConfig(Group):
     attention: str = _layer("dot_product", "Self-attention. Cross-attention is always dot_product.", kind="attention")
     mlp: str = _layer("dense", "What the feed-forward block computes.", kind="mlp")
     block: str = _layer("sequential", "How a layer joins its attention, MLP and norms.", kind="block")
+    stack: str = _whole("sequential", "In what order the layers run, and what passes between them.", kind="stack")
     logit_cap: float = _whole(0.0, "The logits become cap · tanh(logits / cap). 0: no cap.")
     mup_width: int = _whole(0, "Turns μP on: a learning rate that was tuned at this d_model holds at any other.")
     precision: Literal["default", "high", "highest"] = setting(
@@ -183,6 +190,23 @@ class ModelConfig(Group):
     def has_final_norm(self) -> bool:
         return self.norm_placement != "post" if self.final_norm == "auto" else self.final_norm == "on"
 
+    @property
+    def input_dropout(self) -> float:
+        """The rate on the embedding sums."""
+        return self.layer(0).dropout if self.embedding_dropout < 0 else self.embedding_dropout
+
+    @property
+    def can_scan(self) -> bool:
+        """Whether each layer runs once and in order, as the iterations of a loop do."""
+        return self.stack == "sequential"
+
+    def require_sized(self) -> None:
+        require(
+            self.vocab_size and (self.max_positions or self.positions != "learned"),
+            "The model does not know the sizes of its tables.",
+            "Set model.vocab_size and model.max_positions, or use Config.sized().model.",
+        )
+
     def spelt_out(self) -> dict[str, Any]:
         """Every field, with `0` and `auto` replaced by what they stand for."""
         sizes = {"d_k": "key_size", "d_v": "value_size", "num_kv_heads": "kv_heads"}
@@ -196,8 +220,24 @@ class ModelConfig(Group):
                 len(pattern) <= self.period,
                 f"The pattern of {name if '.' in name else self.flag_prefix + name} has {len(pattern)} values, "
                 f"and the model only {self.period} layers.",
-                "Shorten the pattern, or add layers.",
+                "Shorten the pattern, or raise model.decoder_layers.",
             )
+        require(
+            self.embedding_dropout >= 0 or self.embedding_dropout == -1,
+            f"model.embedding_dropout cannot be {self.embedding_dropout}.",
+            "Give a rate of 0 or more, or -1 for that of model.dropout.",
+        )
+        blocks = self.patterns.get("block", [self.block])
+        require(
+            blocks[0] == "skips" or "skips" not in blocks,
+            f"model.block={self.block} leaves out the first layer, whose input `skips` takes to the last.",
+            "Begin the pattern with skips.",
+        )
+        require(
+            self.can_scan or not self.scan_layers,
+            f"model.stack={self.stack} calls the layers one by one, so they cannot be scanned.",
+            "Set model.scan_layers=false.",
+        )
         if self.layers[0] is not self:  # Each layer has checked itself.
             return
         require(

@@ -8,9 +8,8 @@ import numpy as np
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.errors import UserError
-from transformer_jax.model.inputs import Gates
+from transformer_jax.model.inputs import Ablation, Gates
 from transformer_jax.model.parameters import layer_info
-from transformer_jax.model.transformer import Ablation
 
 
 def attention_depths(config: ModelConfig) -> dict[str, int]:
@@ -22,7 +21,7 @@ def attention_depths(config: ModelConfig) -> dict[str, int]:
 
 def maskable_heads(config: ModelConfig, kind: str, layer: int) -> int:
     heeds_gates = kind == "cross" or "gate_heads" in layer_info(config, kind, layer).asked
-    return config.layer(layer).num_heads * heeds_gates
+    return config.layer(layer).num_heads if heeds_gates else 0
 
 
 def gates_without(config: ModelConfig, heads: Iterable[str], layers: Iterable[str]) -> Ablation:

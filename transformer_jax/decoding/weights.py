@@ -8,9 +8,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.config import ModelConfig
+from transformer_jax.model.inputs import Ablation
 from transformer_jax.model.parameters import Parameters, to_variables
-from transformer_jax.model.transformer import Ablation
-from transformer_jax.ops.quantization import COLLECTION, Rounded, rounded
+from transformer_jax.ops.quantization import COLLECTION, Quantized, quantize
 from transformer_jax.parallel.strategies import Strategy, spread
 
 
@@ -39,8 +39,8 @@ def in_8_bits(transposed: Any) -> Any:
 
     def one(path: Any, leaf: Any) -> Any:
         if path[1].key in ("tokens", "logits"):  # In 8 bits, GPT-2's table raises its perplexity by a tenth.
-            return rounded(leaf, "int16")
-        return rounded(leaf, "int8") if _is_kernel(path, leaf) else leaf
+            return quantize(leaf, "int16")
+        return quantize(leaf, "int8") if _is_kernel(path, leaf) else leaf
 
     return jax.tree.map_with_path(one, transposed)
 
@@ -54,10 +54,10 @@ class Weights(NamedTuple):
     @property
     def variables(self) -> Any:
         """As the model takes them, in floats. Under jit the transposes cancel, and what is not read is not computed."""
-        small = {path: x for path, x in flatten_dict(self.transposed["params"]).items() if isinstance(x, Rounded)}
-        floats = jax.tree.map(_as_floats, self.transposed, is_leaf=lambda x: isinstance(x, Rounded))
-        return _transpose_kernels(floats) | ({COLLECTION: unflatten_dict(small)} if small else {})
+        quantized = {path: x for path, x in flatten_dict(self.transposed["params"]).items() if isinstance(x, Quantized)}
+        floats = jax.tree.map(_as_floats, self.transposed, is_leaf=lambda x: isinstance(x, Quantized))
+        return _transpose_kernels(floats) | ({COLLECTION: unflatten_dict(quantized)} if quantized else {})
 
 
 def _as_floats(leaf: Any) -> Any:
-    return leaf.matrix() if isinstance(leaf, Rounded) else leaf
+    return leaf.matrix() if isinstance(leaf, Quantized) else leaf

@@ -61,8 +61,9 @@ def embeddings(runtime: Runtime, ids: np.ndarray, words: Sequence[str]) -> dict[
 def positions(runtime: Runtime, stack: str, length: int) -> dict[str, Any]:
     """The first layer's scheme, drawn by calling it on at least `length` positions."""
     config = runtime.config.model.layer(0)
-    scheme, rotation = getattr(runtime.model.bind(runtime.weights().variables), stack).schemes()
-    places = jnp.arange(min(max(_POSITIONS, length), config.max_positions))[None]
+    schemes = getattr(runtime.model.bind(runtime.weights().variables), stack).schemes
+    scheme, rotation = schemes.scheme["0"], schemes.rotation["0"]
+    places = jnp.arange(max(min(_POSITIONS, config.max_positions), length))[None]
     drawn: dict[str, Any] = {"scheme": config.positions, "frequencies": None, "grid": None}
     if acts_by("embed", config):
         drawn |= {"grid": scheme.embed(places)[0], "rows": "Position", "columns": "Feature"}

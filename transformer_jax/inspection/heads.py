@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from transformer_jax.config.fields import require
 from transformer_jax.data.answers import Exchange
 from transformer_jax.data.corpus import Example
-from transformer_jax.decoding.gates import attention_depths
+from transformer_jax.decoding.gates import attention_depths, maskable_heads
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.evaluation.likelihood import score_pairs, score_texts
 from transformer_jax.evaluation.reports import encode_documents
@@ -49,12 +49,13 @@ def rank_heads(runtime: Runtime, score: Scorer) -> dict[str, Any]:
     for kind, depth in attention_depths(runtime.config.model).items():
         for layer in range(depth):
             logger.info(f"Masking the heads of {kind}.{layer}, on {len(whole):,} tokens.")
-            for head in range(runtime.config.model.layer(layer).num_heads):
+            for head in range(maskable_heads(runtime.config.model, kind, layer)):
                 name = f"{kind}.{layer}.{head}"
                 loss = -math.fsum(value for row in score(runtime.without([name])) for value in row) / len(whole)
                 heads.append(
                     {"name": name, "kind": kind, "layer": layer, "head": head, "loss": loss, "change": loss - baseline}
                 )
+    require(heads, f"model.attention={runtime.config.model.attention} has no heads to mask.", "Use another model.")
     return {"loss": baseline, "tokens": len(whole), "heads": sorted(heads, key=lambda head: -head["change"])}
 
 

@@ -23,7 +23,7 @@ def additions(layer: ModelConfig) -> list[str]:
     """The flags by which its attention is not the paper's."""
     own, values = chosen("attention", layer).settings, dict(layer.settings)
     changed = [f"{flag}={as_text(values[flag])}" for flag, one in own.items() if values[flag] != one.default]
-    return changed + [f"model.mup_width={layer.mup_width}"] * bool(layer.mup_width)
+    return [*changed, f"model.mup_width={layer.mup_width}"] if layer.mup_width else changed
 
 
 def groups(config: ModelConfig, *fields: str) -> list[tuple[str, ModelConfig]]:
@@ -31,10 +31,11 @@ def groups(config: ModelConfig, *fields: str) -> list[tuple[str, ModelConfig]]:
     alike: dict[tuple[object, ...], list[int]] = {}
     for number in range(max(config.encoder_layers, config.decoder_layers)):
         alike.setdefault(tuple(getattr(config.layer(number), field) for field in fields), []).append(number)
-    return [
-        (f"Layer{'s' * (len(x) > 1)} {', '.join(map(str, x))}: " if len(alike) > 1 else "", config.layer(x[0]))
-        for x in alike.values()
-    ]
+
+    def words(numbers: list[int]) -> str:
+        return f"{'Layers' if len(numbers) > 1 else 'Layer'} {', '.join(map(str, numbers))}: "
+
+    return [(words(numbers) if len(alike) > 1 else "", config.layer(numbers[0])) for numbers in alike.values()]
 
 
 def switched_off(runtime: Runtime) -> list[str]:

@@ -21,7 +21,7 @@ from transformer_jax.files import PathLike, whole_file
 from transformer_jax.inspection.page import render
 from transformer_jax.inspection.words import readable
 from transformer_jax.model.inputs import Sequences
-from transformer_jax.model.parameters import depths
+from transformer_jax.model.parameters import depths, has_position_table
 from transformer_jax.model.transformer import Transformer
 
 MAX_TOKENS = 512
@@ -102,7 +102,8 @@ def _forward(model: Transformer, weights: Weights, target: Sequences, source: Se
 
 
 def _ids(runtime: Runtime, text: str, target: str | None, options: DecodeConfig) -> dict[str, Ids]:
-    limit = min(MAX_TOKENS, runtime.config.model.max_positions)
+    model = runtime.config.model
+    limit = min(MAX_TOKENS, model.max_positions) if has_position_table(model) else MAX_TOKENS
 
     def fitting(ids: Ids) -> Ids:
         require(len(ids) <= limit, f"The text has {len(ids):,} tokens, and a trace takes {limit}.", "Shorten it.")

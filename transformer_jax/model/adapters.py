@@ -29,6 +29,7 @@ def _as_matrix(config: ModelConfig, own: Parameters, name: str, shape: tuple[int
 
 
 def _folded(tree: Any, name: str, layers: list[ModelConfig]) -> Any:
+    """Parameters with one row for each of these layers."""
     if not isinstance(tree, dict):
         return tree
     if "adapter" not in tree:
@@ -38,15 +39,23 @@ def _folded(tree: Any, name: str, layers: list[ModelConfig]) -> Any:
     return {key: part for key, part in tree.items() if key != "adapter"} | {"kernel": tree["kernel"] + np.stack(added)}
 
 
+def _folded_stack(config: ModelConfig, stack: str, parameters: Parameters) -> Parameters:
+    groups, folded = layer_groups(config, stack), {}
+    for name, part in parameters.items():
+        if name in groups:
+            folded[name] = _folded(part, name, [config.layer(number) for number in groups[name]])
+        else:  # A plugin's stack or position scheme may have projections too.
+            one_row = _folded(jax.tree.map(lambda x: x[None], part), name, [config.layer(0)])
+            folded[name] = jax.tree.map(operator.itemgetter(0), one_row)
+    return folded
+
+
 def merged(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
     """The same function with no adapter. One that is not linear stays as it is."""
     if config.adapter == "none":
         return config, parameters
-    folded = {name: dict(part) if isinstance(part, dict) else part for name, part in parameters.items()}
     try:
-        for stack in depths(config):
-            for group, numbers in layer_groups(config, stack).items():
-                folded[stack][group] = _folded(folded[stack][group], group, [*map(config.layer, numbers)])
+        stacks = {stack: _folded_stack(config, stack, parameters[stack]) for stack in depths(config)}
     except _NotLinear:
         return config, parameters
-    return dataclasses.replace(config, adapter="none"), folded
+    return dataclasses.replace(config, adapter="none"), parameters | stacks

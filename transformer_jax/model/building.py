@@ -2,16 +2,14 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 
 from transformer_jax.config import ModelConfig, registry
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError, suggest
-
-registry.ON_REDEFINITION.append(jax.clear_caches)  # To jit, a config that names the same component is the same.
 
 
 def chosen(kind: str, config: ModelConfig) -> registry.Component:
@@ -19,28 +17,31 @@ def chosen(kind: str, config: ModelConfig) -> registry.Component:
     return registry.find(kind, getattr(config, kind))
 
 
+@functools.cache
+def _resolved(kind: str, config: ModelConfig) -> Callable[..., Any]:
+    """From Flax's options to the component, with its settings and inputs filled in once for all layers and passes."""
+    component, settings = chosen(kind, config), dict(config.settings)
+    offered = {"config": config} | {name: getattr(config, name) for name in component.inputs if hasattr(config, name)}
+    if isinstance(component.code, type):
+        return functools.partial(component.call, settings, offered)
+    named = {name: offered[name] for name in component.inputs[1:] if name in offered}
+    function = functools.partial(component.code, **named, **component.own(settings))
+    return lambda **flax_options: function
+
+
 def build(kind: str, config: ModelConfig, **flax_options: Any) -> Any:
     """The attention, mlp, activation, norm, positions or block that a layer's config chooses, ready to be called.
 
     Its fields without a default are filled in by name: `config`, or any one field of it.
     """
-    component, settings = chosen(kind, config), dict(config.settings)
-    offered = {"config": config} | {name: getattr(config, name) for name in component.inputs if hasattr(config, name)}
-    if isinstance(component.code, type):
-        return component.call(settings, offered, **flax_options)
-    named = {name: offered[name] for name in component.inputs[1:] if name in offered}
-    return functools.partial(component.code, **named, **component.own(settings))
+    return _resolved(kind, config)(**flax_options)
 
 
+@functools.cache
 def is_gated(config: ModelConfig) -> bool:
     """Whether the activation takes a second argument, `gate`."""
     code = chosen("activation", config).code
     return "gate" in inspect.signature(code.__call__ if isinstance(code, type) else code).parameters
-
-
-def is_diagnosed(module: nn.Module) -> bool:
-    """Whether this pass is for `train.log_layers`."""
-    return module.is_mutable_collection("diagnostics") and not module.is_initializing()
 
 
 def shaped_like(x: jax.Array, result: Any, kind: str, config: ModelConfig) -> jax.Array:
@@ -50,3 +51,7 @@ def shaped_like(x: jax.Array, result: Any, kind: str, config: ModelConfig) -> ja
         cause = f"The {chosen(kind, config)} returns {shape} for an input of the shape {x.shape}."
         raise UserError(cause, "Return one array of the input's shape.")
     return result.astype(x.dtype)
+
+
+# To jit, a config that names the same component is the same.
+registry.ON_REDEFINITION += [jax.clear_caches, _resolved.cache_clear, is_gated.cache_clear]

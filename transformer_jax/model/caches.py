@@ -1,5 +1,6 @@
 """Empty caches, in the shapes of what a model's layers keep."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,16 +8,20 @@ import jax.numpy as jnp
 
 from transformer_jax.config import ModelConfig
 from transformer_jax.model.inputs import Cache, KeyValue, LayerCache, Memory
-from transformer_jax.model.parameters import layer_info
+from transformer_jax.model.parameters import layer_info, stack_info
 
 
 def _kept(config: ModelConfig) -> list[LayerCache]:
-    return [layer_info(config, "decoder", number).cache for number in range(config.decoder_layers)]
+    stack = stack_info(config, "decoder")
+    return [*(layer_info(config, "decoder", number).cache for number in stack.calls), stack.cache]
 
 
 def can_cache(config: ModelConfig) -> bool:
     """Whether every layer keeps something. Otherwise decoding has to read all tokens again at each step."""
-    return all(layer.slots or layer.states for layer in _kept(config))
+    # The state of a block or an MLP does not make up for an attention that keeps nothing.
+    attentions = [dataclasses.replace(layer, block="sequential", mlp="dense") for layer in config.layers]
+    layers = [*config.layers[: config.decoder_layers], *attentions[: config.decoder_layers]]
+    return all(any(layer_info(layer, "decoder", 0).cache) for layer in layers)
 
 
 def keeps_state(config: ModelConfig) -> bool:

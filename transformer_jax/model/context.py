@@ -1,21 +1,24 @@
 """What a layer's components are told beside their input, and their way to the cache."""
 
-import dataclasses
-from collections.abc import Callable
+import copy
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer_jax.config import ModelConfig
 from transformer_jax.config.fields import require
+from transformer_jax.errors import UserError
+from transformer_jax.model.incremental import CacheUpdate
 from transformer_jax.model.inputs import Gates, KeyValue, LayerCache, Memory
-from transformer_jax.ops.caches import write
+from transformer_jax.model.positions import rotated
 from transformer_jax.ops.dropout import RowKeys, dropout, fold
 
 Mask = Bool[Array, "batch 1 q k"]
-Handed = dict[str, Array]  # What the first layers hand on to the later ones, by name.
 Bias = Float[Array, "batch heads q k"] | None
+
+_ONE_FOR_ONE = "Call the two in pairs, in the same order and on the same context."
 
 
 class StackInputs(NamedTuple):
@@ -37,27 +40,25 @@ class StackInputs(NamedTuple):
 
 
 class LayerInputs(NamedTuple):
-    """What one layer is given for itself."""
+    """What one call of a layer is given for itself."""
 
     number: Int[Array, ""] | int
+    site: Int[Array, ""] | int  # Of its random bits. In its first call, that is its number.
     gates: Gates | None
     cache: LayerCache | None = None
     projected_memory: KeyValue | None = None
 
 
-@dataclasses.dataclass
-class Record:
-    """What a layer's components have put in the cache or hand on, and which parts of their context they use."""
+class EarlyValues(NamedTuple):
+    """What `from_first_layers` keeps under one name. All zeros means that no layer has given anything yet."""
 
-    handed: Handed = dataclasses.field(default_factory=dict)
-    cache: LayerCache = dataclasses.field(default_factory=lambda: LayerCache([], []))
-    asked: set[str] = dataclasses.field(default_factory=set)
-    states_read: int = 0
+    values: Float[Array, "count *shape"]
+    is_begun: Bool[Array, ""]
+    first_layer: Int[Array, ""]
 
 
-@dataclasses.dataclass
 class Context:
-    """The second argument of an attention, an MLP and a block.
+    """The last argument of an attention, an MLP, a block and a stack.
 
     A row may hold several sequences end to end, and then padding. While decoding, the input holds only the new tokens.
     An attention that calls neither `kv_cache` nor `write_state` is given all tokens again at each step instead.
@@ -66,13 +67,22 @@ class Context:
       causal: true in the decoder.
     """
 
-    causal: bool
-    _stack: StackInputs
-    _layer: LayerInputs
-    _rotate: Callable[[Array], Array]
-    _rng: RowKeys | None
-    _record: Record = dataclasses.field(default_factory=Record)
-    _draws: int = 0
+    def __init__(
+        self, config: ModelConfig, causal: bool, stack: StackInputs, layer: LayerInputs, early: dict[str, EarlyValues]
+    ) -> None:
+        self.causal, self._config, self._stack, self._layer = causal, config, stack, layer
+        # The copies that `at` makes share these three.
+        self.early = early
+        self.asked: set[str] = set()  # The parts of it that have been used.
+        self._cache = CacheUpdate(layer.cache, stack.slot)
+        self._rng, self._draws = fold(stack.rng, layer.site), 0
+        self._unwritten: list[int] = []  # The states that have been read, and not yet written.
+
+    def at(self, site: int) -> "Context":
+        """The same context for one part, whose random bits and states do not depend on what other parts do."""
+        part = copy.copy(self)
+        part._rng, part._draws, part._unwritten = fold(self._rng, site), 0, []
+        return part
 
     @property
     def tokens(self) -> Int[Array, "batch length"]:
@@ -102,37 +112,55 @@ class Context:
     @property
     def mask(self) -> Mask:
         """Which of the input's tokens each may see: those of its sequence, in its window, and not after it."""
-        self._record.asked.add("mask")
+        self.asked.add("mask")
         return self._stack.mask
 
     @property
     def bias(self) -> Bias:
         """What the position scheme adds to the scores among the input's tokens, or None."""
-        self._record.asked.add("bias")
+        self.asked.add("bias")
         return self._stack.bias
 
     def rotate(self, x: Float[Array, "batch heads length d_k"]) -> Float[Array, "batch heads length d_k"]:
         """Queries or keys as the position scheme changes them. Most schemes leave them alone."""
-        self._record.asked.add("rotate")
-        return self._rotate(x)
+        self.asked.add("rotate")
+        return rotated(self._config, self._stack.rotation, x, self.positions)
+
+    def source(self) -> tuple[Memory, Mask, KeyValue | None]:
+        """The encoder's output, which of it each token may see, and while decoding its keys and values."""
+        memory, mask = self._stack.memory, self._stack.memory_mask
+        if memory is None or mask is None:
+            raise UserError("There is no encoder to attend to.", "Call CrossAttention only where context.has_source.")
+        return memory, mask, self._layer.projected_memory
+
+    def attention_kernel(self, changes_scores: bool) -> str:
+        """`model.attention_kernel` if that computes this attention, and otherwise `xla`."""
+        if changes_scores:
+            self.asked.add("scores")
+        is_plain = not changes_scores and self._stack.bias is None and not self._config.attention_dropout
+        return self._config.attention_kernel if is_plain and self._layer.cache is None else "xla"
 
     def gate_heads(self, x: Float[Array, "batch heads length d_v"]) -> Float[Array, "batch heads length d_v"]:
         """Zeroes the heads that `--mask_heads` names."""
-        self._record.asked.add("gate_heads")
-        gates = self._layer.gates
-        return x if gates is None else x * gates.self_heads[: x.shape[1], None, None].astype(x.dtype)
+        self.asked.add("gate_heads")
+        return _gated(x, self._layer.gates.self_heads if self._layer.gates else None)
+
+    def gate_cross_heads(self, x: Float[Array, "batch heads length d_v"]) -> Float[Array, "batch heads length d_v"]:
+        return _gated(x, self._layer.gates.cross_heads if self._layer.gates else None)
 
     def from_first_layers(self, name: str, x: Float[Array, "*shape"], count: int = 1) -> Float[Array, "count *shape"]:
-        """What each of the stack's first `count` layers gives here under this name. A layer still to come has zeros."""
-        kept = self._record.handed.get(name, jnp.zeros((count, *x.shape), x.dtype))
+        """What `count` layers give here under this name, from the first that does. One still to come has zeros."""
+        nothing = EarlyValues(jnp.zeros((count, *x.shape), x.dtype), jnp.bool_(False), jnp.int32(0))
+        values, is_begun, first = self.early.get(name, nothing)
         require(
-            kept.shape == (count, *x.shape),
-            f"The first layers hand on {name!r} in the shape {kept.shape[1:]}, and a later one has {x.shape}.",
-            "Give all these layers the same sizes.",
+            values.shape == (count, *x.shape),
+            f"An earlier layer gave its {name} in the shape {values.shape[1:]}, and a later one has {x.shape}.",
+            "Give these layers the same sizes, or switch off what joins them, as in dot_product.value_residual=false.",
         )
-        is_own = jnp.expand_dims(jnp.arange(count) == self.layer, range(1, kept.ndim))
-        self._record.handed[name] = jnp.where(is_own, x, kept)
-        return self._record.handed[name]
+        first = jnp.where(is_begun, first, self.layer)
+        is_own = jnp.expand_dims(first + jnp.arange(count) == self.layer, range(1, values.ndim))
+        self.early[name] = EarlyValues(jnp.where(is_own, x, values), jnp.bool_(True), first)
+        return self.early[name].values
 
     def rng(self) -> RowKeys | None:
         """New Threefry key data for each row, [batch 2], whatever the split over devices. Outside training, None."""
@@ -143,46 +171,44 @@ class Context:
         """In training, zeroes a share of the elements and scales up the rest."""
         return dropout(x, rate, self.rng())
 
-    def at(self, site: int) -> "Context":
-        """The same context with random bits of its own, which do not depend on what is drawn elsewhere."""
-        return dataclasses.replace(self, _rng=fold(self._rng, site), _draws=0)
-
     def kv_cache(self, *new: Float[Array, "batch heads length width"]) -> tuple[Any, ...]:
         """`key, value, mask, bias = context.kv_cache(key, value)`: the same arrays for all tokens so far.
 
         It takes any number of arrays. The mask and the bias are those of the input's tokens against all of them.
         """
-        self._record.asked |= {"mask", "bias"}
+        self.asked.update(["mask", "bias"])
         require(
             all(x.ndim == 4 and x.shape[::2] == self.segments.shape for x in new),
             f"kv_cache was given the shapes {[x.shape for x in new]}.",
             "Give it arrays of [batch, heads, length, width].",
         )
-        stack, kept = self._stack, self._record.cache.slots
-        if self._layer.cache is None or stack.slot is None:
-            kept += new
-            return *new, stack.mask, stack.bias
-        old = self._layer.cache.slots[len(kept) :]
-        written = [write(slots, x, stack.slot, axis=2) for slots, x in zip(old, new, strict=False)]
-        kept += written
-        return *written, stack.cache_mask, stack.cache_bias
+        stack, arrays = self._stack, [self._cache.extend(x) for x in new]
+        if self._layer.cache is None:
+            return *arrays, stack.mask, stack.bias
+        return *arrays, stack.cache_mask, stack.cache_bias
 
     def read_state(self, initial: Any) -> Any:
         """What `write_state` was given for the tokens before these, or `initial`. Arrays have the batch first."""
-        self._record.states_read += 1
-        if self._layer.cache is None:
-            return initial
-
-        def one(first: Array, kept: Array) -> Array:
-            return jnp.where(jnp.expand_dims(self.positions[:, 0] == 0, range(1, kept.ndim)), first, kept)
-
-        return jax.tree.map(one, initial, self._layer.cache.states[self._record.states_read - 1])
+        index, state = self._cache.next_state(initial, begins=self.positions[:, 0] == 0)
+        self._unwritten.append(index)
+        return state
 
     def write_state(self, state: Any) -> None:
         """Keeps the state after the input's last real token. While decoding, a row is one sequence and its padding."""
+        require(self._unwritten, "write_state was called with no read_state before it.", _ONE_FOR_ONE)
         require(
             all(x.shape[:1] == self.segments.shape[:1] for x in jax.tree.leaves(state)),
             "write_state was given an array whose first axis is not the batch.",
             "Keep a state for each row.",
         )
-        self._record.cache.states.append(state)
+        self._cache.new.states[self._unwritten.pop(0)] = state
+
+    def kept(self) -> LayerCache:
+        """All that the layer has put in the cache."""
+        is_whole = all(state is not None for state in self._cache.new.states)
+        require(is_whole or not self.causal, "read_state was called with no write_state after it.", _ONE_FOR_ONE)
+        return self._cache.new
+
+
+def _gated(x: Array, gates: Array | None) -> Array:
+    return x if gates is None else x * gates[: x.shape[1], None, None].astype(x.dtype)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import flax.linen as nn
+import jax
 from flax import struct
 from flax.core import meta
 
@@ -21,7 +22,7 @@ ROLES: tuple[Role, ...] = typing.get_args(Role)
 AXES = ("embed", "heads", "mlp", "vocab", "experts")
 
 # True while a model is traced to learn what it is made of. At other times `init` returns plain arrays and no more.
-SURVEYING = contextvars.ContextVar("surveying", default=False)
+DECLARING = contextvars.ContextVar("declaring", default=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ def declare(
 
     def initialize(*given: Any, **named: Any) -> Any:
         value = initializer(*given, **named)
-        return _Declared(value, role, None if axes is None else tuple(axes), active) if SURVEYING.get() else value
+        return _Declared(value, role, None if axes is None else tuple(axes), active) if DECLARING.get() else value
 
     return initialize
 
@@ -113,7 +114,7 @@ def _likely_axes(role: Role, shape: tuple[int, ...], d_model: int) -> Axes:
     return tuple({embed: "embed", inner: "mlp"}.get(index) for index in range(len(shape)))
 
 
-def declaration_of(path: str, made: Any, stacked: bool, d_model: int) -> Declaration:
+def _declaration_of(path: str, made: Any, stacked: bool, d_model: int) -> Declaration:
     """From what `init` gave for one parameter. Whatever that leaves unsaid is guessed from its name and its shape."""
     value = made.value if is_box(made) else made
     shape = value.shape[stacked:]
@@ -124,8 +125,26 @@ def declaration_of(path: str, made: Any, stacked: bool, d_model: int) -> Declara
     require(
         value.dtype == "float32", f"The parameter {path} is {value.dtype}.", "Make it float32, and cast it for use."
     )
-    require(len(axes) == len(shape), f"The parameter {path} has the shape {shape}, and the axes {axes}.", "Name each.")
-    require(role != "matrix" or shape[1:], f"The parameter {path} is no matrix.", "Call it a `scale` or a `bias`.")
-    return Declaration(
-        role, ("layers",) * stacked + axes, value.shape, made.active if isinstance(made, _Declared) else 1.0
+    require(
+        len(axes) == len(shape),
+        f"The parameter {path} has the shape {shape}, and the axes {axes}.",
+        "Give `declare` a name or None for each axis.",
     )
+    require(role != "matrix" or shape[1:], f"The parameter {path} is no matrix.", "Call it a `scale` or a `bias`.")
+    active = made.active if isinstance(made, _Declared) else 1.0
+    return Declaration(role, ("layers", *axes) if stacked else axes, value.shape, active)
+
+
+def declared(init: Callable[[], Any], d_model: int) -> dict[str, Any]:
+    """The variables that a call of Flax's `init` would make, with a `Declaration` for each parameter. Nothing runs."""
+    before = DECLARING.set(True)
+    try:
+        variables = jax.eval_shape(init)
+    finally:
+        DECLARING.reset(before)
+
+    def one(path: Any, made: Any) -> Declaration:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return _declaration_of(name, made, name.startswith(("encoder/layers/", "decoder/layers/")), d_model)
+
+    return variables | {"params": jax.tree.map_with_path(one, variables.get("params", {}), is_leaf=is_box)}

@@ -1,6 +1,5 @@
 """What a model costs in arithmetic."""
 
-import dataclasses
 import functools
 import hashlib
 import math
@@ -12,7 +11,14 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from transformer_jax.config import Config, ModelConfig, registry
 from transformer_jax.model.inputs import Sequences
-from transformer_jax.model.parameters import declarations, flatten, init_parameters, parameter_shapes, to_variables
+from transformer_jax.model.parameters import (
+    declarations,
+    flatten,
+    init_parameters,
+    parameter_shapes,
+    quick_to_trace,
+    to_variables,
+)
 from transformer_jax.model.transformer import Transformer
 
 
@@ -36,7 +42,7 @@ def _multiply_adds(jaxpr: Any) -> int:
 
 
 def _traced_forward(model: ModelConfig, length: int, training: bool) -> Any:
-    model = dataclasses.replace(model, scan_layers=True, remat=False, attention_kernel="xla")
+    model = quick_to_trace(model)
 
     def run(bound: Transformer, row: Sequences, rng: Any) -> Any:
         return bound.logits(bound.hidden(row, row if model.has_encoder else None, rng if training else None))

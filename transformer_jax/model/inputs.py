@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+from transformer_jax.config import ModelConfig
+from transformer_jax.errors import UserError
 
 Stream = Float[Array, "batch length d_model"]
 
@@ -35,6 +39,19 @@ class Sequences(NamedTuple):
             tokens[filled], segments[filled], positions[filled] = row, 1, range(len(row))
         return cls(tokens, segments, positions)
 
+    def require_within(self, config: ModelConfig) -> None:
+        """Refuses an id or a position that has no row in its table. Under jit the values are not known."""
+        tables = [("Token id", self.tokens, "vocab_size")]
+        if config.positions == "learned":
+            tables.append(("Position", self.positions, "max_positions"))
+        for what, indices, field in tables:
+            if not isinstance(indices, jax.core.Tracer):
+                values, size = np.asarray(indices), getattr(config, field)
+                if (outside := values[(values < 0) | (values >= size)]).size:
+                    raise UserError(
+                        f"{what} {outside[0]} is outside its table.", f"Keep it below model.{field}={size}."
+                    )
+
 
 class KeyValue(NamedTuple):
     key: Float[Array, "batch kv_heads k d_k"]
@@ -51,6 +68,7 @@ class LayerCache(NamedTuple):
 class Cache(NamedTuple):
     """What a decoder has seen so far. New tokens go to the slots from `filled` on, or to `places` if it has those.
 
+    `layers` has an entry for each call of a layer, and then one for the stack itself.
     A decoder that keeps nothing has `tokens` in place of `layers`, and reads them again at each step.
     """
 
@@ -80,3 +98,6 @@ class Gates(NamedTuple):
     self_heads: Float[Array, "layers heads"]
     cross_heads: Float[Array, "layers heads"] | None
     layers: Float[Array, " layers"]
+
+
+Ablation = dict[str, Gates]  # By stack: "encoder", "decoder".

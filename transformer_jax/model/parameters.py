@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from transformer_jax.config import ModelConfig, registry
-from transformer_jax.model.declarations import SURVEYING, Declaration, declaration_of, is_box
+from transformer_jax.model.declarations import Declaration, declared, is_box
 from transformer_jax.model.inputs import Sequences
-from transformer_jax.model.layer import LayerInfo
-from transformer_jax.model.stack import scan_shape
+from transformer_jax.model.layers import LayerInfo, scan_shape
 from transformer_jax.model.transformer import Transformer
 
 Parameters = dict[str, Any]
@@ -42,40 +41,43 @@ def depths(config: ModelConfig) -> dict[str, int]:
     return {stack: depth for stack, depth in both.items() if depth}
 
 
-def _scanned(config: ModelConfig) -> ModelConfig:
-    return dataclasses.replace(config, scan_layers=True, remat=False, attention_kernel="xla")
+def quick_to_trace(config: ModelConfig) -> ModelConfig:
+    """The same function, with plain attention, and scanned if its stack allows that."""
+    return dataclasses.replace(config, scan_layers=config.can_scan, remat=False, attention_kernel="xla")
+
+
+def _all_like(layer: ModelConfig) -> ModelConfig:
+    """A scanned model whose layers are all of this kind."""
+    return quick_to_trace(dataclasses.replace(layer, stack="sequential"))
 
 
 def _init(config: ModelConfig, seed: Any) -> Any:
     token = Sequences.from_lists([[0]])
     source = token if config.has_encoder else None
-    return Transformer(config).init(jax.random.key(seed), token, source, mutable=["params", "habits"])
+    return Transformer(config).init(jax.random.key(seed), token, source, mutable=["params", "info"])
 
 
 @functools.cache
 def _traced(config: ModelConfig) -> tuple[Parameters, dict[str, Any]]:
-    """The declarations and the habits of a scanned model."""
-    before = SURVEYING.set(True)
-    try:
-        variables = jax.eval_shape(lambda: _init(config, 0))
-    finally:
-        SURVEYING.reset(before)
-
-    def one(path: Any, made: Any) -> Declaration:
-        return declaration_of(_name(path), made, _name(path[1:2]) == "layers", config.d_model)
-
-    return jax.tree.map_with_path(one, variables["params"], is_leaf=is_box), variables["habits"]
+    """The declarations and the `LayerInfo`s of a model."""
+    variables = declared(lambda: _init(config, 0), config.d_model)
+    return variables["params"], variables["info"]
 
 
 def layer_info(config: ModelConfig, stack: str, number: int) -> LayerInfo:
     """Of one layer."""
-    return _traced(_scanned(config.layer(number)))[1][stack]["layers"]["habits"][0]
+    return _traced(_all_like(config.layer(number)))[1][stack]["layers"]["info"][0]
+
+
+def stack_info(config: ModelConfig, stack: str) -> LayerInfo:
+    """Of the component that calls the layers of the `encoder` or the `decoder`."""
+    return _traced(quick_to_trace(config))[1][stack]["info"][0]
 
 
 @functools.cache
 def layer_groups(config: ModelConfig, stack: str) -> dict[str, list[int]]:
     """The numbers of the layers that are stored together, since their parameters are declared alike."""
-    kinds = [_traced(_scanned(layer))[0][stack].get("layers") for layer in config.layers] if config.patterns else [0]
+    kinds = [_traced(_all_like(layer))[0][stack].get("layers") for layer in config.layers] if config.patterns else [0]
     groups: dict[int, list[int]] = {}
     for number in range(depths(config)[stack]):
         groups.setdefault(kinds.index(kinds[number % len(kinds)]), []).append(number)
@@ -83,13 +85,13 @@ def layer_groups(config: ModelConfig, stack: str) -> dict[str, list[int]]:
 
 
 def _assembled(config: ModelConfig, make: Callable[[ModelConfig], Parameters], join: Callable[..., Any]) -> Parameters:
-    """The stored layout. Each layer comes from a model made wholly of its kind, so a pattern changes no other layer."""
+    """The stored layout. Each layer comes from a model made wholly of its kind, so no pattern or stack changes it."""
     make = functools.cache(make)
-    stored = dict(make(_scanned(config)))
-    for stack in depths(config) if config.patterns else ():
+    stored = dict(make(quick_to_trace(config)))
+    for stack in depths(config) if config.patterns or not config.can_scan else ():
         stored[stack] = {name: part for name, part in stored[stack].items() if not name.startswith("layer")}
         for name, numbers in layer_groups(config, stack).items():
-            wholes = [make(_scanned(config.layer(number)))[stack].get("layers", {}) for number in numbers]
+            wholes = [make(_all_like(config.layer(number)))[stack].get("layers", {}) for number in numbers]
             stored[stack][name] = jax.tree.map(functools.partial(join, numbers), *wholes)
     return stored
 
@@ -116,16 +118,21 @@ def declarations(config: ModelConfig) -> Parameters:
 
 
 def parameter_shapes(config: ModelConfig) -> Parameters:
-    return jax.tree.map(lambda declared: jax.ShapeDtypeStruct(declared.shape, np.float32), declarations(config))
+    return jax.tree.map(lambda one: jax.ShapeDtypeStruct(one.shape, np.float32), declarations(config))
+
+
+def has_position_table(config: ModelConfig) -> bool:
+    """Whether a parameter's shape depends on `model.max_positions`. If none does, the model runs at any length."""
+    return declarations(config) != declarations(dataclasses.replace(config, max_positions=config.max_positions + 1))
 
 
 def count_parameters(config: ModelConfig) -> int:
-    return sum(declared.size for declared in jax.tree.leaves(declarations(config)))
+    return sum(one.size for one in jax.tree.leaves(declarations(config)))
 
 
 def count_active_parameters(config: ModelConfig) -> int:
     """Less those of the experts that a token is not sent to."""
-    return sum(round(declared.size * declared.active) for declared in jax.tree.leaves(declarations(config)))
+    return sum(round(one.size * one.active) for one in jax.tree.leaves(declarations(config)))
 
 
 def to_variables(parameters: Parameters, config: ModelConfig) -> dict[str, Parameters]:

@@ -30,9 +30,9 @@ class Projection(nn.Module):
         initializer = matrix_initializer(config, self.path, self.axes[1] == "embed")
         kernel = parameter(self, "kernel", declare(initializer, "matrix", self.axes), (x.shape[-1], self.features))
         rows = x.reshape(-1, x.shape[-1])
-        small: quantization.Rounded | None = self.get_variable(quantization.COLLECTION, "kernel")
-        if small:
-            y = quantization.rounded_products(rows, small).astype(x.dtype)
+        quantized: quantization.Quantized | None = self.get_variable(quantization.COLLECTION, "kernel")
+        if quantized:
+            y = quantization.quantized_matmul(rows, quantized).astype(x.dtype)
         else:
             y = inner_products(rows, kernel.astype(x.dtype).T, x.dtype)
         if config.adapter != "none":

@@ -1,27 +1,375 @@
-"""The whole model (Vaswani et al. 2017, figure 1). Without encoder layers it is a GPT."""
+"""The Transformer (Vaswani et al. 2017), from its parts to the whole. Without encoder layers it is a GPT.
+
+    3.2  attention    MultiHeadAttention, SelfAttention, CrossAttention
+    3.3  the MLP      FeedForward
+    3.1  one layer    Block
+         N layers     InOrder, Stack
+    3.4  the model    Transformer
+
+`x` is the residual stream, [batch, length, d_model]. A row may hold several documents and then padding, and a layer's
+`context` says which tokens belong together. `Projection` is x W + b. `build(kind, config)` makes the component that
+the config chooses: one that is registered here or in `components/`, or a plugin's. `shaped_like` refuses a result of
+the wrong shape, and `sow` records an array for `inspect`. Neither changes a value.
+"""
+
+from typing import Any, Literal
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from transformer_jax.config import ModelConfig
-from transformer_jax.errors import UserError
+from transformer_jax.config.fields import require
+from transformer_jax.config.registry import register
+from transformer_jax.model import incremental, tracing
+from transformer_jax.model.building import build, is_gated, shaped_like
+from transformer_jax.model.context import Bias, Context, Mask, StackInputs
 from transformer_jax.model.declarations import declare
 from transformer_jax.model.initializers import table_initializer
-from transformer_jax.model.inputs import Cache, Gates, Memory, Sequences, Stream
-from transformer_jax.model.stack import Stack
-from transformer_jax.ops import quantization
-from transformer_jax.ops.dropout import RowKeys, fold
+from transformer_jax.model.inputs import Ablation, Cache, Gates, KeyValue, Memory, Sequences, Stream
+from transformer_jax.model.layers import LayerCall, Layers
+from transformer_jax.model.positions import PositionSchemes
+from transformer_jax.model.projection import Projection
+from transformer_jax.ops import blockwise_attention, kernels, quantization
+from transformer_jax.ops.attention import dot_product_attention, merge_heads, split_heads
+from transformer_jax.ops.dropout import RowKeys, dropout, fold
 from transformer_jax.ops.losses import Output, output_logits
+from transformer_jax.ops.masks import causal_mask, segment_mask, window_mask
 
-Ablation = dict[str, Gates]  # By stack: "encoder", "decoder".
-_TABLE_AXES = "vocab", "embed"
+
+class MultiHeadAttention(nn.Module):
+    """Concat(head₁, …, headₕ) Wᴼ, where headᵢ = Attention(x Wᵢ^Q, x Wᵢ^K, x Wᵢ^V) (section 3.2.2)."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.make_projections(self.config.biases)
+
+    @nn.nowrap
+    def make_projections(self, qkv_biases: bool) -> None:
+        config = self.config
+        self.query = Projection(config, config.num_heads * config.key_size, ("embed", "heads"), qkv_biases)
+        self.key = Projection(config, config.kv_heads * config.key_size, ("embed", "heads"), qkv_biases)
+        self.value = Projection(config, config.kv_heads * config.value_size, ("embed", "heads"), qkv_biases)
+        self.output = Projection(config, config.d_model, ("heads", "embed"))
+        if config.qk_norm:
+            self.query_norm, self.key_norm = build("norm", config), build("norm", config)
+
+    def queries(self, x: Stream) -> Float[Array, "batch heads q d_k"]:
+        query = split_heads(self.query(x), self.config.num_heads)
+        return self.query_norm(query).astype(x.dtype) if self.config.qk_norm else query
+
+    def keys_and_values(self, x: Stream) -> KeyValue:
+        key, value = split_heads(self.key(x), self.config.kv_heads), split_heads(self.value(x), self.config.kv_heads)
+        return KeyValue(self.key_norm(key).astype(x.dtype) if self.config.qk_norm else key, value)
+
+    def attend(
+        self,
+        query: Float[Array, "batch heads q d_k"],
+        key: Float[Array, "batch kv_heads k d_k"],
+        value: Float[Array, "batch kv_heads k d_v"],
+        mask: Mask,
+        bias: Bias,
+        context: Context,
+        source: Memory | None = None,
+        *,
+        scale: float = 0.0,
+        cap: float = 0.0,
+        sinks: Array | None = None,
+    ) -> Float[Array, "batch heads q d_v"]:
+        """softmax(Q Kᵀ / √d_k + bias) V over the keys that the mask leaves visible (eq. 1)."""
+        config, rng = self.config, context.rng()
+        scale = scale or config.score_scale
+        observe = tracing.attention_observer(self, query, key, value, mask)
+        kernel = context.attention_kernel(changes_scores=bool(cap) or sinks is not None)
+
+        if kernel == "xla" or observe:
+
+            def attention(query: Array, mask: Mask, bias: Bias, drop: blockwise_attention.Drop) -> Array:
+                return dot_product_attention(
+                    query, key, value, mask, bias, scale=scale, cap=cap, sinks=sinks, dropout=drop, observe=observe
+                )
+
+            rate = config.attention_dropout  # A long context takes a block of queries at a time, to save memory.
+            return blockwise_attention.within_memory(attention, query, mask, bias, rate, rng, whole=bool(observe))
+
+        # The same equation as one fused kernel of an accelerator.
+        if kernel == "cudnn":
+            return kernels.cudnn_attention(query * scale, key, value, mask)
+        visibility = (source.segments, False, 0) if source else (None, context.causal, config.window)
+        return kernels.splash_attention(query * scale, key, value, context.segments, *visibility)
+
+
+class Blend(nn.Module):
+    """λ v + (1 - λ) other, where λ = σ(x W) for each token and head."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, value: Array, other: Array, x: Stream) -> Array:
+        heads = value.shape[1]
+        share = nn.sigmoid(split_heads(Projection(self.config, heads, ("embed", "heads"), name="share")(x), heads))
+        return other + share * (value - other)
+
+
+@register("attention", "dot_product")
+class SelfAttention(MultiHeadAttention):
+    """softmax(Q Kᵀ / √d_k) V in each head (Vaswani et al. 2017, section 3.2).
+
+    Its settings are later papers' additions. All are off by default, and they combine.
+
+    Attributes:
+      qkv_biases: biases on Q, K and V even with model.biases=false, as in Qwen2.
+      score_scale: multiplies the scores in place of 1 / √d_k. 0: as model.attention_scale says.
+      score_cap: the scores become cap · tanh(scores / cap), as in Gemma 2. 0: no cap.
+      sinks: each head's softmax has one more, learned score, whose weight goes to no token, as in gpt-oss.
+      value_residual: V becomes λ V + (1 - λ) V₁, where λ = σ(x W), and V₁ is the V of the first layer that has this
+        setting (Zhou et al. 2024).
+      value_embeddings: the same with a learned vector for each token in place of V₁, as in modded-nanogpt.
+      gate: the heads' output is multiplied by σ(x W), with one gate for each head or element (Qiu et al. 2025).
+    """
+
+    qkv_biases: bool = False
+    score_scale: float = 0.0
+    score_cap: float = 0.0
+    sinks: bool = False
+    value_residual: bool = False
+    value_embeddings: bool = False
+    gate: Literal["none", "head", "element"] = "none"
+
+    def setup(self) -> None:
+        config = self.config
+        self.make_projections(config.biases or self.qkv_biases)
+        zeros = declare(nn.initializers.zeros, "bias")
+        self.sink_scores = self.param("sink", zeros, (config.num_heads,)) if self.sinks else None
+        if self.value_residual:
+            self.with_first_values = Blend(config)
+        if self.value_embeddings:
+            table = declare(nn.initializers.normal(1.0), "embedding", ("vocab", "embed"))
+            self.table = self.param("value_table", table, (config.vocab_size, config.kv_heads * config.value_size))
+            self.with_embeddings = Blend(config)
+        if self.gate != "none":
+            gates = config.num_heads * (config.value_size if self.gate == "element" else 1)
+            self.output_gate = Projection(config, gates, ("embed", "heads"))
+
+    def __call__(self, x: Stream, context: Context) -> Stream:
+        query = self.queries(x)
+        key, value = self.keys_and_values(x)
+        query, key = context.rotate(query), context.rotate(key)  # Only rotary positions change them.
+        if self.value_residual:
+            value = self.with_first_values(value, context.from_first_layers("values", value)[0], x)
+        if self.value_embeddings:
+            embedded = jnp.take(self.table, context.tokens, axis=0).astype(x.dtype)
+            value = self.with_embeddings(value, split_heads(embedded, self.config.kv_heads), x)
+        key, value, mask, bias = context.kv_cache(key, value)  # While decoding, those of earlier tokens join them.
+        heads = self.attend(
+            query, key, value, mask, bias, context, scale=self.score_scale, cap=self.score_cap, sinks=self.sink_scores
+        )
+        if self.gate != "none":
+            heads *= nn.sigmoid(split_heads(self.output_gate(x), self.config.num_heads))
+        return self.output(merge_heads(context.gate_heads(heads)))  # `gate_heads` is for --mask_heads.
+
+
+class CrossAttention(MultiHeadAttention):
+    """The decoder's attention over the encoder's output (section 3.2.3). A block names it `cross_attention`."""
+
+    def __call__(self, x: Stream, context: Context) -> Stream:
+        source, mask, projected = context.source()
+        key, value = projected or self.keys_and_values(source.hidden)  # Decoding projects them once for all steps.
+        heads = self.attend(self.queries(x), key, value, mask, None, context, source)
+        return self.output(merge_heads(context.gate_cross_heads(heads)))
+
+
+@register("mlp", "dense")
+class FeedForward(nn.Module):
+    """f(x W₁ + b₁) W₂ + b₂ (Vaswani et al. 2017, eq. 2), or its gated form."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: Stream, context: Context) -> Stream:
+        config, activation = self.config, build("activation", self.config, name="activation")
+        up = Projection(config, config.d_ff, name="up")(x)
+        if is_gated(config):
+            inner = activation(up, gate=Projection(config, config.d_ff, name="gate")(x))
+        else:
+            inner = activation(up)
+        inner = shaped_like(up, inner, "activation", config)
+        self.sow("intermediates", "activations", inner)
+        inner = context.dropout(inner, config.activation_dropout)
+        return Projection(config, config.d_model, ("mlp", "embed"), name="down")(inner)
+
+
+@register("block", "sequential")
+class Block(nn.Module):
+    """Self-attention, cross-attention if there is an encoder, then the MLP (Vaswani et al. 2017, section 3.1).
+
+    A plugin's subclass may override any method. What it does to the input of `self_attention`, `cross_attention` or
+    `feed_forward` comes after that sub-layer's norm.
+    """
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: Stream, context: Context) -> Stream:
+        if self.config.norm_placement == "post":
+            return self.post_norm(x, context)
+        if self.config.norm_placement == "pre":
+            return self.pre_norm(x, context)
+        return self.sandwich(x, context)
+
+    def post_norm(self, x: Stream, context: Context) -> Stream:
+        """Norm(x + Sublayer(x)), as in the paper."""
+        y = self.self_attention(x, context)
+        x = self.norm("self_attention", self.residual(x) + self.dropout("self_attention", y, context))
+        if context.has_source:
+            y = self.cross_attention(x, context)
+            x = self.norm("cross_attention", self.residual(x) + self.dropout("cross_attention", y, context))
+        if self.config.feed_forward:
+            y = self.feed_forward(x, context)
+            x = self.norm("feed_forward", self.residual(x) + self.dropout("feed_forward", y, context))
+        return x
+
+    def pre_norm(self, x: Stream, context: Context) -> Stream:
+        """x + Sublayer(Norm(x)), as in GPT-2 (Radford et al. 2019, section 2.3)."""
+        y = self.self_attention(self.norm("self_attention", x), context)
+        x = self.residual(x) + self.dropout("self_attention", y, context)
+        if context.has_source:
+            y = self.cross_attention(self.norm("cross_attention", x), context)
+            x = self.residual(x) + self.dropout("cross_attention", y, context)
+        if self.config.feed_forward:
+            y = self.feed_forward(self.norm("feed_forward", x), context)
+            x = self.residual(x) + self.dropout("feed_forward", y, context)
+        return x
+
+    def sandwich(self, x: Stream, context: Context) -> Stream:
+        """x + Norm(Sublayer(Norm(x))) (Ding et al. 2021)."""
+        y = self.self_attention(self.norm("self_attention", x), context)
+        x = self.residual(x) + self.dropout("self_attention", self.norm("self_attention_output", y), context)
+        if context.has_source:
+            y = self.cross_attention(self.norm("cross_attention", x), context)
+            x = self.residual(x) + self.dropout("cross_attention", self.norm("cross_attention_output", y), context)
+        if self.config.feed_forward:
+            y = self.feed_forward(self.norm("feed_forward", x), context)
+            x = self.residual(x) + self.dropout("feed_forward", self.norm("feed_forward_output", y), context)
+        return x
+
+    # Each sub-layer and each dropout has a number, `context.at(n)`, that gives it random bits of its own.
+
+    def self_attention(self, x: Stream, context: Context) -> Stream:
+        y = build("attention", self.config, name="self_attention")(x, context.at(0))
+        return shaped_like(x, y, "attention", self.config)
+
+    def cross_attention(self, x: Stream, context: Context) -> Stream:
+        return CrossAttention(self.config, name="cross_attention")(x, context.at(2))
+
+    def feed_forward(self, x: Stream, context: Context) -> Stream:
+        y = build("mlp", self.config, name="feed_forward")(x, context.at(4))
+        return shaped_like(x, y, "mlp", self.config)
+
+    def dropout(self, sublayer: str, y: Stream, context: Context) -> Stream:
+        """Of a sub-layer's output, before it joins the stream (section 5.4)."""
+        self.sow("intermediates", f"{sublayer}_update", y)
+        site = {"self_attention": 1, "cross_attention": 3, "feed_forward": 5}[sublayer]
+        return context.at(site).dropout(y, self.config.dropout)
+
+    def norm(self, name: str, x: Stream) -> Stream:
+        return shaped_like(x, build("norm", self.config, name=f"{name}_norm")(x), "norm", self.config)
+
+    def residual(self, x: Stream) -> Stream:
+        """x itself, unless model.residual=false ablates it."""
+        return x if self.config.residual else jnp.zeros_like(x)
+
+
+@register("stack", "sequential")
+class InOrder(nn.Module):
+    """Each layer once, from the first to the last (Vaswani et al. 2017, section 3.1)."""
+
+    def __call__(self, x: Stream, layers: list[LayerCall], context: Context) -> Stream:
+        for layer in layers:
+            x = layer(x)
+        return x
+
+
+class Stack(nn.Module):
+    """The encoder, or the decoder, which is the causal one: positions, `depth` blocks, and perhaps a last norm.
+
+    A pattern such as model.window=128/0 makes layers differ, and `config.layer(n)` is the config of layer n.
+    """
+
+    config: ModelConfig
+    depth: int
+    causal: bool
+
+    def setup(self) -> None:
+        self.schemes = PositionSchemes(self.config, self.depth)
+        self.blocks = Layers(self.config, self.depth, self.causal)  # It scans and rematerialises them, if asked to.
+        self.stack = build("stack", self.config.layer(0))
+        if (last := self.config.layer(self.depth - 1)).has_final_norm:
+            self.final_norm = build("norm", last)
+        nn.share_scope(self, self.schemes)  # Their parameters are stored directly under `encoder` or `decoder`.
+        nn.share_scope(self, self.blocks)
+
+    def __call__(
+        self,
+        x: Stream,
+        sequences: Sequences,
+        rng: RowKeys | None,
+        gates: Gates | None,
+        memory: Memory | None = None,
+        cache: Cache | None = None,
+        visible: Bool[Array, "batch q k"] | None = None,
+    ) -> tuple[Stream, Cache | None]:
+        config = self.config
+        self.sow("intermediates", "embeddings", x)
+        x = self.schemes.add_to(x, sequences.positions)  # Section 3.5. Other schemes act inside attention.
+        x = dropout(x.astype(config.dtype), config.input_dropout, fold(rng, 0))
+        self.sow("intermediates", "input", x)
+
+        cache = incremental.with_new_tokens(cache, sequences)
+        period = range(min(config.period, self.depth))
+        inputs = [self.inputs(number, sequences, fold(rng, 1), memory, cache, visible) for number in period]
+        run = self.blocks.begin(inputs, gates, cache)
+        x = shaped_like(x, self.stack(x, run.layers, run.context), "stack", config)
+        return dropout(self.finish(x), config.output_dropout, fold(rng, 2)), run.end()
+
+    def finish(self, x: Stream) -> Stream:
+        last = self.config.layer(self.depth - 1)
+        return shaped_like(x, self.final_norm(x), "norm", last) if last.has_final_norm else x
+
+    def inputs(
+        self,
+        layer: int,
+        sequences: Sequences,
+        rng: RowKeys | None,
+        memory: Memory | None,
+        cache: Cache | None,
+        visible: Array | None,
+    ) -> StackInputs:
+        """What the context of a layer holds: above all, which tokens each token may see (section 3.2.3)."""
+
+        def mask_and_bias(keys: Sequences | Cache, visible: Array | None) -> tuple[Mask, Bias]:
+            mask = segment_mask(sequences.segments, keys.segments)  # Its own document, and no padding.
+            if self.causal:
+                mask &= causal_mask(sequences.positions, keys.positions)
+            if window := self.config.layer(layer).window:
+                mask &= window_mask(sequences.positions, keys.positions, window)
+            if visible is not None:
+                mask &= visible[:, None]
+            return mask, self.schemes.bias(layer, sequences.positions, keys.positions, self.causal)
+
+        rotation = self.schemes.rotation_parameters(layer, sequences.positions)
+        inputs = StackInputs(*sequences, rng, *mask_and_bias(sequences, None if cache else visible), rotation)
+        if memory:
+            inputs = inputs._replace(memory=memory, memory_mask=segment_mask(sequences.segments, memory.segments))
+        if cache:
+            cache_mask, cache_bias = mask_and_bias(cache, visible)
+            inputs = inputs._replace(slot=cache.slot, cache_mask=cache_mask, cache_bias=cache_bias)
+        return inputs
 
 
 class Transformer(nn.Module):
-    """Maps target tokens, and source tokens if it has an encoder, to the logits of each next token.
+    """Maps target tokens, and source tokens if it has an encoder, to the logits of each next token (figure 1).
 
     >>> from transformer_jax.model import init_parameters, to_variables
     >>> config = ModelConfig(encoder_layers=0, decoder_layers=1, d_model=8, d_ff=8, num_heads=2, vocab_size=10)
@@ -34,18 +382,15 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        if not config.vocab_size or (config.positions == "learned" and not config.max_positions):
-            raise UserError(
-                "The model does not know the sizes of its tables.",
-                "Set vocab_size and max_positions, or use Config.sized().model.",
-            )
+        config.require_sized()
 
         def table(name: str, unscaled: bool) -> Array:
-            initializer = declare(table_initializer(config.init, config.base_width, unscaled), "embedding", _TABLE_AXES)
-            return self.param(name, initializer, (config.vocab_size, config.d_model))
+            initializer = table_initializer(config.init, config.base_width, unscaled)
+            shape = config.vocab_size, config.d_model
+            return self.param(name, declare(initializer, "embedding", ("vocab", "embed")), shape)
 
         self.tokens = table("tokens", not config.embedding_scale)
-        self.matrix = self.tokens if config.tie_embeddings else table("logits", False)
+        self.matrix = self.tokens if config.tie_embeddings else table("logits", False)  # Section 3.4.
         zeros = declare(nn.initializers.zeros, "bias")
         self.bias = self.param("bias", zeros, (config.vocab_size,)) if config.output_bias else None
         if config.has_encoder:
@@ -62,23 +407,25 @@ class Transformer(nn.Module):
         keys: RowKeys | None = None,
         ablation: Ablation | None = None,
     ) -> Stream:
-        """What the output layer is applied to. `keys`, random ones for each row, turn dropout on."""
-        if (source is not None) != self.config.has_encoder:
-            raise UserError(
-                f"The model has {self.config.encoder_layers} encoder layers.",
-                "Give it a source if, and only if, it has an encoder.",
-            )
+        """All but the output layer. `keys`, random ones for each row, turn dropout on. `ablation` removes parts."""
+        require(
+            (source is not None) == self.config.has_encoder,
+            f"The model has model.encoder_layers={self.config.encoder_layers}.",
+            "Give it a source if, and only if, it has an encoder.",
+        )
         memory = None if source is None else self.encode(source, keys, ablation)
         return self.decode(target, memory, keys=keys, ablation=ablation)[0]
 
-    def encode(self, source: Sequences, keys: RowKeys | None = None, ablation: Ablation | None = None) -> Memory:
-        gates = ablation["encoder"] if ablation else None
-        return Memory(self.encoder(self._embed(source), source, fold(keys, 0), gates)[0], source.segments)
+    def embed(self, sequences: Sequences) -> Stream:
+        """Each token's row of the table, times √d_model (section 3.4)."""
+        sequences.require_within(self.config)
+        # Under jit nothing can be raised. There `take` answers an id beyond the table with NaN, not with its last row.
+        x = jnp.take(self.tokens, sequences.tokens, axis=0)
+        return x * self.config.base_width**0.5 if self.config.embedding_scale else x
 
-    def remember(self, source: Sequences, ablation: Ablation | None = None) -> Memory:
-        """Encodes a source for decoding: its keys and values are projected once, for all steps and beams."""
-        memory = self.encode(source, ablation=ablation)
-        return memory._replace(layers=self.decoder.project_memory(memory.hidden))
+    def encode(self, source: Sequences, keys: RowKeys | None = None, ablation: Ablation | None = None) -> Memory:
+        x, _ = self.encoder(self.embed(source), source, fold(keys, 0), ablation["encoder"] if ablation else None)
+        return Memory(x, source.segments)
 
     def decode(
         self,
@@ -93,62 +440,33 @@ class Transformer(nn.Module):
 
         `visible` narrows self-attention further. Beam search uses it to keep a sentence's beams in one row.
         """
-        if cache is not None and cache.tokens is not None:
-            return self._read_again(target, memory, cache, ablation)
+        if cache and cache.tokens is not None:
+            return incremental.read_again(self, target, memory, cache, ablation)
         gates = ablation["decoder"] if ablation else None
-        x, cache = self.decoder(self._embed(target), target, fold(keys, 1), gates, memory, cache, visible)
-        return self._scaled(x), cache
+        x, cache = self.decoder(self.embed(target), target, fold(keys, 1), gates, memory, cache, visible)
+        return self.scaled(x), cache
 
-    def _read_again(
-        self, new: Sequences, memory: Memory | None, cache: Cache, ablation: Ablation | None
-    ) -> tuple[Stream, Cache]:
-        """Decoding with no cache of the layers: the new tokens join the old ones, and the decoder runs on them all."""
-        batch, slots = cache.segments.shape
-        places = jnp.where(new.segments > 0, new.positions, -1)
-        rows, free = jnp.arange(batch)[:, None], jnp.where(places < 0, slots, places)
-        tokens = jnp.asarray(cache.tokens).at[rows, free].set(new.tokens, mode="drop")
-        model, variables = self.clone(parent=None), self.variables
-
-        def read(length: int) -> Stream:
-            real = jnp.arange(length) <= places.max(-1, keepdims=True)
-            text = Sequences(tokens[:, :length] * real, real.astype(jnp.int32), jnp.arange(length) * real)
-            hidden, _ = model.bind(variables).decode(text, memory, ablation=ablation)
-            return hidden[rows, places.clip(0)]
-
-        short = min(slots, 32)  # Most sentences end early, and should not pay for every slot.
-        hidden = jax.lax.cond(places.max() < short, lambda: read(short), lambda: read(slots))
-        return hidden, cache._replace(tokens=tokens, places=None)
+    def scaled(self, x: Stream) -> Stream:
+        """The factor is 1, except in T5 and under μP."""
+        return x * (self.config.output_scale / self.config.width_ratio)
 
     def output(self) -> Output:
+        """The output layer's matrix, bias and cap, from which training takes the logits of a few tokens at a time."""
         cap = self.config.logit_cap
         return (self.matrix, self.bias, jnp.float32(cap)) if cap else (self.matrix, self.bias)
 
     def logits(self, hidden: Float[Array, "*shape d_model"]) -> Float[Array, "*shape vocab"]:
+        """hidden · matrixᵀ + bias."""
         name = "tokens" if self.config.tie_embeddings else "logits"
-        small: quantization.Rounded | None = self.get_variable(quantization.COLLECTION, name)
-        return output_logits(hidden, self.output(), small)
+        return output_logits(hidden, self.output(), self.get_variable(quantization.COLLECTION, name))
 
-    def early_logits(self, stream: Stream) -> Float[Array, "batch length vocab"]:
-        """The logits if the decoder ended at the layer whose output is `stream`."""
-        return self.logits(self._scaled(self.decoder.finish(stream)))
+    def remember(self, source: Sequences, ablation: Ablation | None = None) -> Memory:
+        """Encodes a source for decoding: each layer's keys and values are projected once, for all steps and beams."""
+        memory, decoder = self.encode(source, ablation=ablation), self.variables["params"]["decoder"]
 
-    @nn.nowrap
-    def _scaled(self, hidden: Stream) -> Stream:
-        return hidden * (self.config.output_scale / self.config.width_ratio)
+        def project(number: int) -> Any:
+            attention = CrossAttention(self.config.layer(number), parent=None)
+            variables = {"params": decoder[f"layer_{number}"]["cross_attention"]}
+            return attention.apply(variables, memory.hidden, method="keys_and_values")
 
-    def _embed(self, sequences: Sequences) -> Stream:
-        config = self.config
-        _check_range("Token id", sequences.tokens, config.vocab_size, "model.vocab_size")
-        if config.positions == "learned":
-            _check_range("Position", sequences.positions, config.max_positions, "model.max_positions")
-        # Under jit nothing can be raised. There `take` answers an id beyond the table with NaN, not with its last row.
-        x = jnp.take(self.tokens, sequences.tokens, axis=0)
-        return x * config.base_width**0.5 if config.embedding_scale else x
-
-
-def _check_range(what: str, indices: Array, size: int, field: str) -> None:
-    if not isinstance(indices, jax.core.Tracer):
-        values = np.asarray(indices)
-        outside = values[(values < 0) | (values >= size)]
-        if outside.size:
-            raise UserError(f"{what} {outside[0]} is outside its table.", f"Keep it below {field}={size}.")
+        return memory._replace(layers=[project(number) for number in range(self.config.decoder_layers)])

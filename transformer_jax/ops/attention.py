@@ -4,11 +4,50 @@ Heads come before length in every array, so that a key/value cache is read where
 There may be fewer key/value heads than query heads (Ainslie et al. 2023): consecutive query heads then share one.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from transformer_jax.ops.matmul import inner_products
+from transformer_jax.ops.norms import soft_cap
+
+
+def dot_product_attention(
+    query: Float[Array, "batch heads q d_k"],
+    key: Float[Array, "batch kv_heads k d_k"],
+    value: Float[Array, "batch kv_heads k d_v"],
+    mask: Bool[Array, "#batch 1 q k"],
+    bias: Float[Array, "#batch heads q k"] | None = None,
+    *,
+    scale: float | None = None,
+    cap: float = 0.0,
+    sinks: Float[Array, " heads"] | None = None,
+    dropout: Callable[[Array], Array] | None = None,
+    observe: Callable[[Array, Array], None] | None = None,
+) -> Float[Array, "batch heads q d_v"]:
+    """softmax(Q Kᵀ / √d_k) V over the keys that `mask` leaves visible (Vaswani et al. 2017, eq. 1).
+
+    Args:
+      bias: is added to the scores.
+      scale: multiplies the scores in place of 1 / √d_k.
+      cap: the scores become cap · tanh(scores / cap). 0: no cap.
+      sinks: one more score for each head, whose weight goes to no token.
+      dropout: is applied to the weights.
+      observe: is shown the scores and the weights.
+    """
+    scores = attention_scores(query, key, query.shape[-1] ** -0.5 if scale is None else scale)
+    if cap:
+        scores = soft_cap(scores, cap)
+    if bias is not None:
+        scores += bias
+    weights = attention_weights(scores, mask, sinks)
+    if observe:
+        observe(scores, weights)
+    if dropout:
+        weights = dropout(weights)
+    return mix_values(weights, value)
 
 
 def split_heads(x: Float[Array, "batch length heads*d"], heads: int) -> Float[Array, "batch heads length d"]:
@@ -62,13 +101,3 @@ def mix_values(
     """Each query's weighted mean of the values."""
     grouped = _regroup(weights.astype(value.dtype), value.shape[1])
     return _regroup(jnp.einsum("bhqk,bhkd->bhqd", grouped, value), weights.shape[1])
-
-
-def dot_product_attention(
-    query: Float[Array, "batch heads q d_k"],
-    key: Float[Array, "batch kv_heads k d_k"],
-    value: Float[Array, "batch kv_heads k d_v"],
-    mask: Bool[Array, "#batch 1 q k"],
-) -> Float[Array, "batch heads q d_v"]:
-    """softmax(Q Kᵀ / √d_k) V (Vaswani et al. 2017, eq. 1)."""
-    return mix_values(attention_weights(attention_scores(query, key, query.shape[-1] ** -0.5), mask), value)

@@ -10,8 +10,11 @@ from jaxtyping import Array, Bool, Float
 from transformer_jax.ops.dropout import RowKeys, dropout, fold
 
 _BLOCK = 128
+_LONG = 1024 * 1024  # Scores of one head, from which on a context counts as long.
 
 Drop = Callable[[Array], Array]
+# From the queries, the mask, the bias and the dropout of the weights to the result.
+Attend = Callable[[Array, Array, Array | None, Drop], Array]
 
 
 def _blocks(x: Array) -> Array:
@@ -35,7 +38,7 @@ def dropout_by_block(weights: Float[Array, "batch heads q k"], rate: float, rng:
 
 
 def recomputed(
-    attend: Callable[[Array, Array, Array | None, Drop], Array],
+    attend: Attend,
     query: Float[Array, "batch heads q d_k"],
     mask: Bool[Array, "batch 1 q k"],
     bias: Float[Array, "batch heads q k"] | None,
@@ -58,3 +61,14 @@ def recomputed(
 
     at_once = jax.checkpoint(lambda: attend(query, mask, bias, lambda weights: dropout_by_block(weights, rate, rng)))
     return jax.lax.platform_dependent(cpu=in_blocks, default=at_once)
+
+
+def within_memory(
+    attend: Attend, query: Array, mask: Array, bias: Array | None, rate: float, rng: RowKeys | None, whole: bool
+) -> Float[Array, "batch heads q d_v"]:
+    """`attend` with dropout at `rate`: `recomputed` if the context is long, unless its weights are wanted `whole`."""
+    is_long = mask.shape[2] * mask.shape[3] >= _LONG
+    if is_long and not whole:
+        return recomputed(attend, query, mask, bias, rate, rng)
+    drop = dropout_by_block if is_long else dropout
+    return attend(query, mask, bias, lambda weights: drop(weights, rate, rng))

@@ -68,6 +68,7 @@ def mix_experts(
         return jax.lax.psum(jax.lax.psum_scatter(share, "experts", tiled=True), "tensor")
 
     rows = PartitionSpec(BATCH_AXES)
-    cuts = {name: PartitionSpec("experts", *[None] * (name != "down"), "tensor") for name in matrices}
+    cuts = {name: PartitionSpec("experts", None, "tensor") for name in matrices}
+    cuts["down"] = PartitionSpec("experts", "tensor")
     sharded = jax.shard_map(on_one_device, in_specs=(cuts, rows, rows, rows), out_specs=rows, check_vma=False)
     return sharded(matrices, x, choices, gates)

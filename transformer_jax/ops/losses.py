@@ -9,18 +9,18 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.ops.matmul import inner_products
 from transformer_jax.ops.norms import soft_cap
-from transformer_jax.ops.quantization import Rounded, rounded_products
+from transformer_jax.ops.quantization import Quantized, quantized_matmul
 
 # The output layer: a matrix [vocab d_model], and a bias [vocab] or None. A soft cap, if there is one, comes third.
 Output = tuple[Array, Array | None] | tuple[Array, Array | None, Array]
 
 
 def output_logits(
-    hidden: Float[Array, "*shape d_model"], output: Output, small: Rounded | None = None
+    hidden: Float[Array, "*shape d_model"], output: Output, quantized: Quantized | None = None
 ) -> Float[Array, "*shape vocab"]:
-    """`small` is the matrix's rounded form, if it has one."""
+    """hidden · matrixᵀ + bias. `quantized` stands in for the matrix, if it is given."""
     (matrix, bias), rows = output[:2], hidden.reshape(-1, hidden.shape[-1])
-    logits = rounded_products(rows, small) if small else inner_products(rows, matrix.astype(hidden.dtype))
+    logits = quantized_matmul(rows, quantized) if quantized else inner_products(rows, matrix.astype(hidden.dtype))
     logits = logits.reshape(*hidden.shape[:-1], len(matrix))
     logits = logits if bias is None else logits + bias
     return soft_cap(logits, output[2]) if len(output) == 3 else logits
@@ -73,7 +73,8 @@ def cross_entropy(
     Each token also adds z_loss · (log Σ exp(logits))² (Chowdhery et al. 2022, section 5). It can be differentiated in
     `hidden`, the matrix and the bias. Labels and weights are data.
     """
-    return _cross_entropy(smoothing, z_loss, chunk_tokens, hidden, output, labels, weights)
+    with jax.named_scope("cross_entropy"):
+        return _cross_entropy(smoothing, z_loss, chunk_tokens, hidden, output, labels, weights)
 
 
 def _loss_and_gradients(

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.ops.matmul import inner_products
 
-COLLECTION = "rounded"  # Of Flax's variables: the `Rounded` form of parameters, under the same names.
+COLLECTION = "quantized"  # Of Flax's variables: the `Quantized` form of parameters, under the same names.
 
 
-class Rounded(NamedTuple):
+class Quantized(NamedTuple):
     """Each row is its whole numbers, times its own step."""
 
     counts: Int[Array, "rows d"]
@@ -23,23 +23,23 @@ class Rounded(NamedTuple):
 
 
 @jax.jit(static_argnums=1)
-def rounded(matrix: Float[Array, "rows d"], dtype: str) -> Rounded:
+def quantize(matrix: Float[Array, "rows d"], dtype: str) -> Quantized:
     """The nearest such matrix whose rows keep their largest entries.
 
-    >>> rounded(jnp.array([[254.0, -6.4, 0.9]]), "int8").matrix().tolist()
+    >>> quantize(jnp.array([[254.0, -6.4, 0.9]]), "int8").matrix().tolist()
     [[254.0, -6.0, 0.0]]
     """
     steps = jnp.abs(matrix).max(-1) / jnp.iinfo(dtype).max
-    return Rounded(jnp.round(matrix / jnp.where(steps > 0, steps, 1)[:, None]).astype(dtype), steps)
+    return Quantized(jnp.round(matrix / jnp.where(steps > 0, steps, 1)[:, None]).astype(dtype), steps)
 
 
 @jax.jit
-def rounded_products(x: Float[Array, "tokens d"], weights: Rounded) -> Float[Array, "tokens rows"]:
+def quantized_matmul(x: Float[Array, "tokens d"], weights: Quantized) -> Float[Array, "tokens rows"]:
     """x · weightsᵀ, in float32. For one token, the matrix is never written out in floats."""
     counts, vector = weights.counts, x[0].astype(jnp.float32)
     if len(x) > 1:
         # Adding a zero that depends on x delays the conversion. Otherwise all matrices would be converted at once.
-        late = Rounded(counts, weights.steps + 0.0 * jnp.isnan(vector[0]))
+        late = Quantized(counts, weights.steps + 0.0 * jnp.isnan(vector[0]))
         return inner_products(x, late.matrix().astype(x.dtype))
 
     def term_by_term() -> Array:
