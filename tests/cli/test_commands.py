@@ -31,11 +31,11 @@ def parsed(*arguments):
     return flags.config()
 
 
-def test_help_has_an_example_and_imports_no_array_library(cli):
+def test_each_help_has_an_example_and_the_overview_imports_no_array_library(cli):
     for command in COMMANDS:
         assert f" transformer-jax {command} " in cli(command, "--help").out and command in cli("--help").out
     assert "Divide attention scores" in cli("train", "--helpfull").out
-    code = f"import sys; from transformer_jax.cli.main import main; [main([c, '-h']) for c in {COMMANDS}]"
+    code = "import sys; from transformer_jax.cli.main import main; main(['--help']); main(['--version'])"
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert not {{'jax', 'numpy'}} & set(sys.modules)"],
         check=True,

@@ -1,15 +1,18 @@
 """Small random models made by Transformers, with weights large enough for every switch to show."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
 import pytest
 
 from tests.helpers import FAMILIES, random_bundle
+from transformer_jax.data.tokenizers.tokenizer import HuggingFace
 from transformer_jax.huggingface.exporting import export_huggingface
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.model import Sequences, Transformer, to_variables
+from transformer_jax.model.parameters import flatten, unflatten
 
 pytestmark = pytest.mark.peers
 
@@ -30,6 +33,7 @@ CASES = {
     "qwen3": (GROUPED | {"head_dim": 8}, [{"qk_norm": False}]),
     "mistral": (GROUPED | {"sliding_window": 5}, [{"window": 6}]),
     "mixtral": (GROUPED | {"num_local_experts": 5}, [{"moe.chosen": 3}, {"moe.normalise": False}]),
+    "mixtral top-1": (GROUPED | {"num_experts_per_tok": 1}, [{"moe.normalise_single": False}]),
     "gemma2": (
         GROUPED | {"head_dim": 8, "query_pre_attn_scalar": 3, "sliding_window": 5}
         | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -92,3 +96,43 @@ def test_an_import_and_its_export_have_the_logits_of_transformers(name, tmp_path
         own = dict(ours.config.model.settings) | {key: x for key, x in spoiler.items() if "." in key}
         spoilt = dataclasses.replace(ours.config.model, **fields, settings=own)
         assert abs(our_logits(spoilt, ours.parameters) - expected).max() > 1e-2, spoiler
+
+
+def test_the_balance_loss_of_an_export_and_of_its_import_is_that_of_transformers(tmp_path):
+    """With routers that spread every token evenly, since Transformers pools the layers before it multiplies."""
+    import torch
+    import transformers
+
+    bundle = random_bundle(**FAMILIES["mixtral"] | {"decoder_layers": 3, "settings": {"moe.balance": 0.05}})
+    flat = {name: leaf * ("router" not in name) for name, leaf in flatten(bundle.parameters).items()}
+    bundle = bundle._replace(parameters=unflatten(flat, bundle.parameters))
+    export_huggingface(bundle, tmp_path / "model")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    loss = theirs(torch.tensor([IDS]), output_router_logits=True).aux_loss.item() * theirs.config.router_aux_loss_coef
+    for config, _, parameters in (bundle, load_bundle(tmp_path / "model")):
+        variables, rows = to_variables(parameters, config.model), Sequences.from_lists([IDS])
+        _, sown = Transformer(config.model).apply(variables, rows, mutable=["losses"])
+        assert sum(leaf.mean() for leaf in jax.tree.leaves(sown)) == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_auto_tokenizer_cuts_text_for_an_export_as_the_model_did_here(name, tmp_path):
+    import transformers
+
+    bundle, texts = random_bundle(**FAMILIES[name]), ["the cat's  12 mats", " die Katze\n\n saß ", "IT'S e\u0301"]
+    export_huggingface(bundle, tmp_path / "model")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert theirs(texts, add_special_tokens=False).input_ids == bundle.tokenizer.encode(texts)
+
+
+def test_a_model_with_qwens_own_tokenizer_is_exported_as_qwen2(tmp_path):
+    import tokenizers
+    import transformers
+
+    pieces = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "12", "at"]
+    qwen = transformers.Qwen2Tokenizer({piece: n for n, piece in enumerate(pieces)}, [("1", "2"), ("a", "t")])
+    tokenizer = HuggingFace({"tokenizer.json": qwen.backend_tokenizer.to_str().encode()}, 0, 0)
+    export_huggingface(random_bundle(**FAMILIES["qwen2"])._replace(tokenizer=tokenizer), tmp_path / "model")
+    assert json.loads((tmp_path / "model/config.json").read_text())["model_type"] == "qwen2"
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert [theirs("12 cats", add_special_tokens=False).input_ids] == tokenizer.encode(["12 cats"])

@@ -48,9 +48,7 @@ def peer(name, translates):
     torch.set_grad_enabled(False)
     kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
-    # For qwen2, AutoTokenizer would put Qwen's rules in place of an export's own, as the export warns.
-    reader = transformers.PreTrainedTokenizerFast if model.config.model_type == "qwen2" else transformers.AutoTokenizer
-    return model, reader.from_pretrained(name)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
 def picked(logits, labels):

@@ -39,7 +39,8 @@ def edit(folder, **changes):
 def test_an_export_imports_as_the_same_function(name, tmp_path):
     bundle = random_bundle(**FAMILIES[name])
     export_huggingface(bundle, tmp_path / "model")
-    assert json.loads((tmp_path / "model" / "config.json").read_text())["model_type"] == name.split()[0]
+    kind = "smollm3" if name == "qwen2" else name.split()[0]  # As qwen2 it would get Qwen's rules for cutting text.
+    assert json.loads((tmp_path / "model" / "config.json").read_text())["model_type"] == kind
     np.testing.assert_allclose(
         scores(transformer_jax.load(tmp_path / "model")), scores(Model(Runtime(bundle))), atol=1e-4
     )
@@ -56,6 +57,23 @@ def test_a_variant_that_no_family_expresses_is_refused_by_field(family, field, v
     with pytest.raises(UserError, match=f"model.{field}={value}"):
         export_huggingface(random_bundle(**FAMILIES[family] | {field: value}), tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def test_one_chosen_expert_is_normalised_as_in_mixtral_or_not_exported(tmp_path):
+    def bundle(**own):
+        return random_bundle(**FAMILIES["mixtral"] | {"settings": {f"moe.{name}": x for name, x in own.items()}})
+
+    with pytest.raises(UserError, match=r"moe\.normalise_single=False"):
+        export_huggingface(bundle(chosen=1), tmp_path / "one")
+    for chosen in (1, 2):
+        export_huggingface(bundle(chosen=chosen, normalise_single=True, balance=0.07), folder := tmp_path / str(chosen))
+        settings = dict(load_bundle(folder).config.model.settings)
+        assert settings["moe.normalise_single"] == (chosen == 1) and settings["moe.balance"] == pytest.approx(0.07)
+
+
+def test_a_dropout_that_the_family_cannot_keep_is_named(tmp_path, caplog):
+    export_huggingface(random_bundle(**FAMILIES["llama"] | {"dropout": 0.2}), tmp_path / "model")
+    assert "model.dropout is 0.0, not 0.2" in caplog.text
 
 
 @pytest.mark.parametrize(("field", "value"), [("activation", "leaky"), ("mlp", "narrow"), ("attention", "averaging")])

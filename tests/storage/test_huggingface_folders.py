@@ -14,6 +14,7 @@ from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.huggingface.exporting import export_huggingface
+from transformer_jax.huggingface.importing import require_trainable
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage.native import export_native
 
@@ -121,6 +122,32 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(folders, file, name, 
     edit(folders / file, **{name: value})
     with pytest.raises(UserError, match=name):
         load_bundle((folders / file).parent)
+
+
+def test_no_code_of_a_folder_is_run_for_its_tokenizer(llama):
+    (llama / "own.py").write_text(f"open({str(llama / 'ran')!r}, 'w')")
+    for name, value in {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "tokenizer_class": "AutoModel"}.items():
+        edit(llama / "tokenizer_config.json", **{"auto_map": None, name: value})
+        with pytest.raises(UserError, match=name):
+            load_bundle(llama)
+    assert not (llama / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "LlamaTokenizer", "T5Tokenizer", "PreTrainedTokenizerFast"])
+def test_a_tokenizer_without_its_pieces_is_refused(llama, kind):
+    (llama / "tokenizer.json").unlink()
+    (llama / "vocab.json").write_text("{}")
+    edit(llama / "tokenizer_config.json", tokenizer_class=kind)
+    with pytest.raises(UserError, match=r"lacks the files|is damaged"):
+        load_bundle(llama)
+
+
+def test_layerdrop_stops_only_fine_tuning_and_an_export_keeps_it(folders):
+    require_trainable(load_bundle(folders / "marian"), "marian")
+    edit(folders / "marian/config.json", decoder_layerdrop=0.2)
+    export_huggingface(load_bundle(folders / "marian"), folders / "again")
+    with pytest.raises(UserError, match=r"decoder_layerdrop=0\.2"):
+        require_trainable(load_bundle(folders / "again"), "marian")
 
 
 def test_an_adapter_is_not_left_out_in_silence(llama):

@@ -50,7 +50,8 @@ def open_model(flags: Flags, adapt: Callable[[Config], Config] = lambda config: 
     from transformer_jax.loading.models import load_bundle
 
     start(settings.parallel)
-    bundle, int8 = load_bundle(flags.model, flags.step), "int8" in flags.values and flags.int8
+    bundle = load_bundle(flags.model, flags.step, flags.allow_changed_plugins)
+    int8 = "int8" in flags.values and flags.int8
     bundle = bundle._replace(config=adapt(bundle.config))
     runtime = ready(bundle, settings.parallel, flags.settings().get("model.precision"), int8)
     if "mask_heads" not in flags.values:

@@ -25,4 +25,4 @@ def run(flags: Flags) -> None:
 
     require_unused(flags.output)
     export = export_native if flags.format == "native" else export_huggingface
-    export(load_bundle(flags.model, flags.step), flags.output)
+    export(load_bundle(flags.model, flags.step, flags.allow_changed_plugins), flags.output)

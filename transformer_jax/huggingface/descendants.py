@@ -22,22 +22,24 @@ def _write_mistral(config: ModelConfig) -> Settings:
 
 MISTRAL = LLAMA._replace(architecture="MistralForCausalLM", read=_read_mistral, write=_write_mistral)
 
-_ROUTING = {
-    "num_local_experts": ("moe.count", 8),
-    "num_experts_per_tok": ("moe.chosen", 2),
-    "router_aux_loss_coef": ("moe.balance", 0.001),
-}
-
 
 def _read_mixtral(theirs: Settings) -> Settings:
-    family.require_defaults(theirs, router_jitter_noise=0)
     fields = _read_mistral({"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5} | theirs)
-    return _with(fields, {ours: theirs.get(name, usual) for name, (ours, usual) in _ROUTING.items()}, mlp="moe")
+    chosen = theirs.get("num_experts_per_tok", 2)
+    # Their balance loss is a mean over layers, with loads that add up to `chosen`. Ours is a sum, and they add up to 1.
+    balance = theirs.get("router_aux_loss_coef", 0.001) * chosen / fields["decoder_layers"]
+    own = {"moe.count": theirs.get("num_local_experts", 8), "moe.chosen": chosen, "moe.balance": balance}
+    return _with(fields, own | {"moe.normalise_single": chosen == 1}, mlp="moe")
 
 
 def _write_mixtral(config: ModelConfig) -> Settings:
     own = dict(config.settings)
-    return _write_mistral(config) | {name: own.get(ours, usual) for name, (ours, usual) in _ROUTING.items()}
+    chosen = own.get("moe.chosen", 2)
+    return _write_mistral(config) | {
+        "num_local_experts": own.get("moe.count", 8),
+        "num_experts_per_tok": chosen,
+        "router_aux_loss_coef": own.get("moe.balance", 0.0) * config.decoder_layers / chosen,
+    }
 
 
 MIXTRAL = LLAMA._replace(

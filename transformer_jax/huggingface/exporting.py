@@ -16,7 +16,7 @@ from transformer_jax.errors import UserError
 from transformer_jax.files import PathLike, write_json, write_whole
 from transformer_jax.huggingface.family import Settings
 from transformer_jax.huggingface.generation_config import generation_settings, ids_of
-from transformer_jax.huggingface.tokenizer_classes import cuts_like_qwen2
+from transformer_jax.huggingface.tokenizer_config import cuts_like_qwen2
 from transformer_jax.huggingface.tokenizer_files import tokenizer_files
 from transformer_jax.huggingface.weights import FAMILIES, to_tensors
 from transformer_jax.model.parameters import Parameters, flatten, parameter_shapes, unflatten
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # An export states these by itself, whatever the family.
 _STATED = {"model.start_token", "model.max_positions"}
+_IN_TRAINING = {"moe.balance"}  # A component cannot say that a setting leaves its function alone.
 _MAY_VARY = ("window", "positions")  # From layer to layer, in some families.
 
 
@@ -35,7 +36,9 @@ def _meaning(config: ModelConfig) -> dict[str, Any]:
     values = {f"model.{name}": value for name, value in config.spelt_out().items()} | dict(config.settings)
     layers = [config.layer(number) for number in range(config.decoder_layers)]
     values |= {f"model.{name}": join_pattern([getattr(one, name) for one in layers]) for name in _MAY_VARY}
-    unused = _STATED | idle_settings(Config(config, DataConfig(max_length=2))).keys()
+    if values.get("moe.chosen") != 1:
+        values.pop("moe.normalise_single", None)
+    unused = _STATED | _IN_TRAINING | idle_settings(Config(config, DataConfig(max_length=2))).keys()
     return {n: x for n, x in values.items() if n not in unused and setting_named(n).affects == Affects.FUNCTION}
 
 
@@ -54,6 +57,28 @@ def _as_marian(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig
     return renumbered, unflatten(leaves, parameter_shapes(renumbered))
 
 
+def _with_all_biases(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
+    """The same function with a bias in every projection, where it had one in Q, K and V: the others are 0."""
+    own: Any = dict(config.settings) | {"dot_product.qkv_biases": False}
+    biased = dataclasses.replace(config, biases=True, settings=own)
+    shapes = parameter_shapes(biased)
+    zeros = {name: np.zeros(leaf.shape, np.float32) for name, leaf in flatten(shapes).items() if name.endswith("/bias")}
+    return biased, unflatten(zeros | flatten(parameters), shapes)
+
+
+def _warn_of_dropouts(kind: str, settings: Settings, config: ModelConfig) -> None:
+    """The weights compute the same either way, but whoever trains them further should know."""
+    ours, theirs = _dropouts(config), _dropouts(ModelConfig(**FAMILIES[kind].read(settings)))
+    if changed := [f"model.{name} is {theirs[name]}, not {x}" for name, x in ours.items() if theirs[name] != x]:
+        logger.warning(
+            f"A {kind} model cannot keep this one's dropouts. If the export is trained, {'; '.join(changed)}."
+        )
+
+
+def _dropouts(config: ModelConfig) -> dict[str, float]:
+    return {name: value for name, value in config.to_dict().items() if name.endswith("dropout")}
+
+
 def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
     """The family's nearest config.json, and the fields that it gets wrong."""
     tied = config.tie_embeddings or kind == "marian"
@@ -63,9 +88,8 @@ def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:
     ours = _meaning(config)
     fields: Settings = FAMILIES[kind].read(settings) | {"vocab_size": config.vocab_size}
     obstacles = []
-    if (
-        kind not in ("t5", "qwen2", "qwen3") and config.d_model % config.num_heads
-    ):  # Transformers refuses such a Llama, whatever its head_dim.
+    # Transformers refuses such a Llama, whatever its head_dim.
+    if kind not in ("t5", "qwen2", "qwen3") and config.d_model % config.num_heads:
         obstacles.append("model.num_heads, which does not divide model.d_model")
         fields = {"d_k": config.key_size, "d_v": config.value_size} | fields
     fields["tie_embeddings"] = tied
@@ -94,7 +118,8 @@ def _choose(config: ModelConfig) -> tuple[str, Settings]:
         with contextlib.suppress(UserError):  # Its nearest config.json is not even valid.
             tried[kind] = _settings(kind, variant)
     require(tried, "No Hugging Face family can have this model's sizes.", "Use --format=native.")
-    kind = min(tried, key=lambda kind: len(tried[kind][1]))
+    # A family that has the model's components, and lacks only a setting of one, is nearer than one that has not.
+    kind = min(tried, key=lambda kind: (sum(x.startswith("model.") for x in tried[kind][1]), len(tried[kind][1])))
     settings, obstacles = tried[kind]
     if obstacles:
         raise UserError(
@@ -108,6 +133,11 @@ def export_huggingface(bundle: Bundle, path: PathLike) -> None:
     config, tokenizer, parameters = bundle
     kind, settings = _choose(config.model)
     model, parameters = _as_marian(config.model, parameters) if kind == "marian" else (config.model, parameters)
+    if kind == "qwen2" and not cuts_like_qwen2(tokenizer):
+        model, parameters = _with_all_biases(model, parameters)
+        kind, settings = _choose(model)
+    _warn_of_dropouts(kind, settings, model)
+    settings |= tokenizer.passed_on.get("config.json", {})
     start, end = start_id(config, tokenizer), tokenizer.end_id
     generation = generation_settings(config, tokenizer)
     own_padding = ids_of(generation, "pad_token_id", tokenizer.size)
@@ -120,11 +150,6 @@ def export_huggingface(bundle: Bundle, path: PathLike) -> None:
     own = {"max_length": config.data.max_length, "decode": dataclasses.asdict(config.decode)}
     header = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "transformer_jax": own}
     files = tokenizer_files(tokenizer, kind, start, padding, config.decode.start_prompts)
-    if kind == "qwen2" and not cuts_like_qwen2(files["tokenizer.json"]):
-        logger.warning(
-            "For a qwen2 model, AutoTokenizer applies Qwen's rules for cutting text, which are not this model's. "
-            "Load its tokenizer with PreTrainedTokenizerFast.from_pretrained."
-        )
     with whole_folder(path) as folder:
         write_json(folder / "config.json", header | settings | ids)
         write_json(folder / "generation_config.json", generation | ids)

@@ -30,6 +30,16 @@ _COMMON = generation_config.NAMES | names("""
     classifier_dropout finetuning_task task_specific_params initializer_range transformers.js_config unsloth_fixed
     sep_token_id unk_token_id cls_token_id mask_token_id
 """)
+# These act only in training, and nothing here does what they do. An export keeps them.
+_NOT_TRAINABLE = ("encoder_layerdrop", "decoder_layerdrop", "router_jitter_noise")
+
+
+def require_trainable(bundle: Bundle, name: str) -> None:
+    for key, value in bundle.tokenizer.passed_on.get("config.json", {}).items():
+        raise UserError(
+            f"{name} trains with {key}={value}, which cannot be applied here.",
+            "To fine-tune without it, set it to 0 in the config.json of a copy of the folder.",
+        )
 
 
 def family_of(settings: Settings, name: object) -> Family:
@@ -104,7 +114,8 @@ def _config(fields: Settings, settings: Settings, found: Found) -> Config:
     decode = own.get("decode") or (generation_config.THEIR_SEARCH if translates else {})
     return Config.from_dict(
         {
-            "model": fields | {"precision": "highest"},
+            "model": {name: value for name, value in fields.items() if name != "settings"} | {"precision": "highest"},
+            "components": fields.get("settings", {}),
             "data": {"vocab_size": settings["vocab_size"], "max_length": own.get("max_length", context)},
             "decode": {"start_prompts": translates or bool(found.before)} | decode,
         }
@@ -139,6 +150,8 @@ def load_pretrained(folder: epath.Path) -> Bundle:
             f"{settings['vocab_size']}.",
             "Use the tokenizer that the model was trained with.",
         )
+    if untrainable := {key: settings[key] for key in _NOT_TRAINABLE if settings.get(key)}:
+        tokenizer = dataclasses.replace(tokenizer, passed_on=tokenizer.passed_on | {"config.json": untrainable})
     tensors = read_weights(folder, family.architecture)
     # A config may call a model tied whatever its file holds.
     if (output := tensors.get(family.output)) is not None:

@@ -1,25 +1,30 @@
-"""A folder's tokenizer as Transformers puts it together, from `tokenizer_config.json` and the files around it."""
+"""A folder's tokenizer, as Transformers puts it together. Its classes need no PyTorch."""
 
 import dataclasses
 import json
+import os
+import pathlib
+import tempfile
 from typing import Any, NamedTuple
 
 import tokenizers
 from etils import epath
 
+from transformer_jax.config.fields import require
 from transformer_jax.data.tokenizers.tokenizer import HuggingFace, Marian, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json
-from transformer_jax.huggingface.family import Settings, require_defaults
-from transformer_jax.huggingface.tokenizer_classes import AS_IT_IS, CLASSES, build, require_files
+from transformer_jax.huggingface.family import Settings, names, require_defaults
 from transformer_jax.huggingface.tokenizer_files import TIDY_BPE, wrap, wrapping
 
-_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "t5": "T5Tokenizer", "marian": "MarianTokenizer"}
-_DEFAULT_CLASSES |= {"gpt_neox": "GPTNeoXTokenizer", "qwen3": "Qwen2Tokenizer", "gemma2": "GemmaTokenizer"}
-# For these types Transformers passes over the class that a folder names.
-_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": AS_IT_IS, "mixtral": AS_IT_IS}
-_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-_PASSED_ON = ("chat_template", "response_template", "chat_control_tokens", "padding_side", "source_lang", "target_lang")
+# All that these do to a text is in their `backend_tokenizer`. Other classes add steps in Python.
+_CLASSES = names("""
+    PreTrainedTokenizer TokenizersBackend GPT2Tokenizer GPTNeoXTokenizer LlamaTokenizer Qwen2Tokenizer GemmaTokenizer
+    T5Tokenizer
+""")
+_PIECES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+_FILES = (*_PIECES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_PASSED_ON = ("response_template", "chat_control_tokens", "padding_side", "source_lang", "target_lang")
 
 
 class Found(NamedTuple):
@@ -41,134 +46,123 @@ def optional_json(path: epath.Path) -> Settings:
     return read_json(path) if path.exists() else {}
 
 
-def _text(token: Any) -> str:
-    return token["content"] if isinstance(token, dict) else token
-
-
-def _named(settings: Settings) -> Settings:
-    """The special tokens that have a name, in the order in which they get their ids."""
-    extra = settings.get("extra_special_tokens")
-    tokens = {role: settings.get(role) for role in _ROLES} | {n: x for n, x in settings.items() if n.endswith("_token")}
-    tokens |= extra if isinstance(extra, dict) else {}
-    return {name: token for name, token in tokens.items() if isinstance(token, str | dict)}
-
-
 def named_tokens(settings: Settings) -> dict[str, str]:
-    return {role: _text(token) for role, token in _named(settings).items()}
+    tokens = {name: x for name, x in settings.items() if name.endswith("_token") and isinstance(x, str | dict)}
+    return {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
 
 
-def _listed(settings: Settings) -> list[Any]:
-    extra = settings.get("extra_special_tokens")
-    return extra if isinstance(extra, list) else []
+def _transformers() -> Any:
+    """It takes a second to import, which only a Hugging Face folder should cost."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise to install PyTorch.
+    import transformers
+
+    return transformers
 
 
-def _settings(folder: epath.Path, content: Settings) -> Settings:
-    """`tokenizer_config.json` with what the other files add to it. `content` is that of `tokenizer.json`."""
-    settings = optional_json(folder / "tokenizer_config.json")
-    templates = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (folder / "chat_template.jinja").exists():
-        templates["default"] = folder / "chat_template.jinja"
-    if texts := [{"name": name, "template": path.read_text("utf-8")} for name, path in templates.items()]:
-        settings["chat_template"] = texts[0]["template"] if list(templates) == ["default"] else texts
-    settings["extra_special_tokens"] = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-    if "added_tokens_decoder" not in settings:  # It is the newer form of all that follows.
-        settings |= optional_json(folder / "special_tokens_map.json")
-        special = {_text(token) for token in [*_named(settings).values(), *_listed(settings)]}
-        settings["added_tokens_decoder"] = {
-            token: {"content": text, "special": text in special}
-            for text, token in optional_json(folder / "added_tokens.json").items()
-        } | {token["id"]: token for token in content.get("added_tokens", [])}
-    return settings
+def cuts_like_qwen2(tokenizer: Tokenizer) -> bool:
+    """For a qwen2 model, AutoTokenizer takes only the pieces from the files, and cuts text by Qwen's rules."""
+    if not isinstance(tokenizer, HuggingFace):
+        return False
+    ours = json.loads(tokenizer.files["tokenizer.json"])
+    theirs = json.loads(_transformers().Qwen2Tokenizer().backend_tokenizer.to_str())
+    for rules in (ours, theirs):
+        rules["model"] = {name: x for name, x in rules["model"].items() if x and name not in ("vocab", "merges")}
+    return all(ours[step] == theirs[step] for step in ("normalizer", "pre_tokenizer", "model"))
 
 
-def _added_tokens(settings: Settings, present: set[str]) -> list[Any]:
-    """The tokens that are never cut, in the order of their ids."""
-    named, tokens = _named(settings), {}
-    roles = {_text(token) for token in named.values()}
-    for _, token in sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0])):
-        tokens[token["content"]] = token | {"special": token.get("special", False) or token["content"] in roles}
-    for token in [*named.values(), *(_listed(settings) or settings.get("additional_special_tokens") or [])]:
-        if _text(token) not in present:
-            tokens.setdefault(_text(token), {"special": True} | (token if isinstance(token, dict) else {}))
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    return [tokenizers.AddedToken(text, **{n: x[n] for n in flags if n in x}) for text, x in tokens.items()]
+def _load(folder: epath.Path, model: Settings) -> Any:
+    """Transformers gets a local copy of the data files alone, so there is no code or pickle for it to find."""
+    config = {name: model[name] for name in ("model_type", "tokenizer_class") if model.get(name)}
+    transformers = _transformers()
+    # An export from here has its rules in its tokenizer.json, whatever its family.
+    reader = transformers.PreTrainedTokenizerFast if "transformer_jax" in model else transformers.AutoTokenizer
+    templates = [f"additional_chat_templates/{path.name}" for path in folder.glob("additional_chat_templates/*.jinja")]
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = pathlib.Path(scratch)
+        (copy / "additional_chat_templates").mkdir()
+        (copy / "config.json").write_text(json.dumps(config | {"transformers_version": transformers.__version__}))
+        for name in [*_FILES, "chat_template.jinja", *templates]:
+            if (folder / name).exists():
+                (copy / name).write_bytes((folder / name).read_bytes())
+        return reader.from_pretrained(copy, local_files_only=True, trust_remote_code=False)
 
 
-def _class(folder: epath.Path, model: Settings, settings: Settings, content: Settings) -> str:
-    forced = "transformer_jax" not in model and _FORCED_CLASSES.get(model["model_type"])
-    named = forced or settings.get("tokenizer_class") or model.get("tokenizer_class")
-    named = named or _DEFAULT_CLASSES.get(model["model_type"], AS_IT_IS)
-    kind = named.removesuffix("Fast")
-    if kind == "TokenizersBackend" or (kind == "LlamaTokenizer" and '"ByteLevel"' in json.dumps(content)):
-        return AS_IT_IS
-    if kind not in (*CLASSES, AS_IT_IS, "MarianTokenizer"):
-        raise UserError(
-            f"{folder} has the tokenizer_class {named}, whose rules are not known here.",
-            "If its tokenizer.json is right as it stands, set tokenizer_class to PreTrainedTokenizerFast.",
-        )
-    return kind
+def _backend(theirs: Any, file: Settings, vocab_size: int) -> Any:
+    """Their tokenizer without their class. `file` is the folder's `tokenizer.json`, if it has one."""
+    fast, kind = theirs.backend_tokenizer, type(theirs).__name__
+    if fast.get_vocab_size() > vocab_size:  # A token with no embedding, often a pad, can only be read as plain text.
+        content = json.loads(fast.to_str())
+        content["added_tokens"] = [token for token in content["added_tokens"] if token["id"] < vocab_size]
+        fast = tokenizers.Tokenizer.from_str(json.dumps(content))
+    # Studies know a tokenizer by the hash of its file, so the same rules must always be spelt alike.
+    if kind != "TokenizersBackend" and isinstance(fast.model, tokenizers.models.BPE):
+        fast.model.continuing_subword_prefix = fast.model.end_of_word_suffix = None
+    around = wrapping(fast)
+    fast.post_processor = tokenizers.Tokenizer.from_str(json.dumps(file)).post_processor if file else None
+    if not file or kind in ("T5Tokenizer", "GPTNeoXTokenizer") or wrapping(fast) != around:
+        wrap(fast, *around)
+    return fast
+
+
+def _fast(folder: epath.Path, model: Settings, kind: str) -> Found:
+    require(
+        kind.removesuffix("Fast") in _CLASSES,
+        f"{folder} has the tokenizer_class {kind}, whose rules are not known here.",
+        "If its tokenizer.json is right as it stands, set tokenizer_class to PreTrainedTokenizerFast.",
+    )
+    has_pieces = any((folder / name).exists() for name in _PIECES)
+    require(has_pieces, f"{folder} has no tokenizer.", "Copy the model's tokenizer.json or SentencePiece file into it.")
+    file, theirs = optional_json(folder / "tokenizer.json"), _load(folder, model)
+    # A class that finds none of its own files makes an empty tokenizer.
+    is_whole = set(theirs.get_vocab()) - set(theirs.get_added_vocab()) - {"▁"}
+    require(is_whole, f"{folder} lacks the files of a {type(theirs).__name__}.", "Copy its tokenizer.json into it.")
+    fast = _backend(theirs, file, model["vocab_size"])
+    named = {role: x for role, x in named_tokens(theirs.special_tokens_map).items() if fast.token_to_id(x) is not None}
+    template = theirs.chat_template
+    if isinstance(template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    passed_on = {"tokenizer_config.json": named | ({"chat_template": template} if template else {})}
+    tokenizer = HuggingFace({"tokenizer.json": fast.to_str().encode()}, 0, 0, passed_on=passed_on)
+    return Found(tokenizer, *wrapping(fast), {role: fast.token_to_id(piece) for role, piece in named.items()})
 
 
 def _marian(folder: epath.Path, settings: Settings) -> Found:
-    require_files(folder, "MarianTokenizer", Marian.file_names)
+    """Its class has no `backend_tokenizer`, so its SentencePiece files are used as they are."""
+    missing = " and ".join(name for name in Marian.file_names if not (folder / name).exists())
+    require(not missing, f"{folder} has no tokenizer: it lacks {missing}.", "Copy the model's files into it.")
     usual = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+    settings = settings | optional_json(folder / "special_tokens_map.json")
     named = named_tokens(settings)
     require_defaults(settings | named, separate_vocabs=False, sp_model_kwargs={}, **usual)
-    ids = read_json(folder / "vocab.json")
-    if added := [token.content for token in _added_tokens(settings, set()) if token.content not in usual.values()]:
-        raise UserError(
-            f"{folder} has the added token {added[0]!r}, which a Marian tokenizer cannot have here.",
-            "Use another model.",
-        )
-    tokenizer = Marian({name: (folder / name).read_bytes() for name in Marian.file_names}, 0, 0)
+    added = [*named.values(), *optional_json(folder / "added_tokens.json")]
+    added += [token["content"] for token in settings.get("added_tokens_decoder", {}).values()]
+    added += settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    for token in added:
+        cause = f"{folder} has the added token {token!r}, which a Marian tokenizer cannot have here."
+        require(token in usual.values(), cause, "Use another model.")
+    ids, files = read_json(folder / "vocab.json"), {name: (folder / name).read_bytes() for name in Marian.file_names}
+    tokenizer = Marian(files, 0, 0, passed_on={"tokenizer_config.json": named})
     tokenizer.encode(["a"])  # A damaged file shows now.
     return Found(tokenizer, [], [ids["</s>"]], {role: ids[piece] for role, piece in usual.items() if piece in ids})
 
 
-def _fast(folder: epath.Path, kind: str, settings: Settings, content: Settings, vocab_size: int) -> Found:
-    fast = build(folder, kind, content, settings)
-    present = {token.content for token in fast.get_added_tokens_decoder().values()}
-    added, room = [], vocab_size - fast.get_vocab_size()
-    for token in _added_tokens(settings, present):
-        is_new = fast.token_to_id(token.content) is None
-        room -= is_new
-        if room >= 0 or not is_new:  # A token with no embedding, often a pad, can only be read as plain text.
-            added.append(token)
-    fast.add_tokens(added)
-    if kind == "Qwen2Tokenizer":  # It forgets how its special tokens treat the spaces around them.
-        special = map(_text, [*_named(settings).values(), *_listed(settings)])
-        fast.add_special_tokens([text for text in special if fast.token_to_id(text) is not None])
-    ids = {role: fast.token_to_id(_text(token)) for role, token in _named(settings).items()}
-    roles = {role: token for role, token in ids.items() if token is not None}
-    if kind == "T5Tokenizer":
-        wrap(fast, [], [roles["eos_token"]])
-    elif kind == "GPTNeoXTokenizer" and content:
-        wrap(fast, [], [])
-    elif not content:  # A tokenizer.json has these two settings built in.
-        wrap(fast, *([roles[role]] if settings.get(f"add_{role}") and role in roles else [] for role in _ROLES[:2]))
-    return Found(HuggingFace({"tokenizer.json": fast.to_str().encode()}, 0, 0), *wrapping(fast), roles)
-
-
 def read_tokenizer(folder: epath.Path, model: Settings) -> Found:
     """`model` is the folder's `config.json`."""
-    content = optional_json(folder / "tokenizer.json")
+    settings = optional_json(folder / "tokenizer_config.json")
+    require_defaults(
+        settings, auto_map=None, fast_tokenizer_files=None, split_special_tokens=False, fix_mistral_regex=False
+    )
+    usual = "MarianTokenizer" if model["model_type"] == "marian" else "TokenizersBackend"
+    kind = settings.get("tokenizer_class") or model.get("tokenizer_class") or usual
     try:
-        settings = _settings(folder, content)
-        require_defaults(
-            settings, auto_map=None, fast_tokenizer_files=None, split_special_tokens=False, fix_mistral_regex=False
-        )
-        kind = _class(folder, model, settings, content)
-        if kind == "MarianTokenizer":
-            found = _marian(folder, settings)
-        else:
-            found = _fast(folder, kind, settings, content, model["vocab_size"])
+        found = _marian(folder, settings) if kind == "MarianTokenizer" else _fast(folder, model, kind)
     except UserError:
         raise
-    except Exception as error:  # The tokenizers library raises nothing more specific.
+    except Exception as error:  # The libraries raise nothing more specific.
         raise UserError(f"The tokenizer in {folder} is damaged: {error!r}", "Download or copy it again.") from None
     is_bpe = b'"model":{"type":"BPE"' in found.tokenizer.files.get("tokenizer.json", b"")
-    tidies = settings.get("clean_up_tokenization_spaces") and (not is_bpe or settings.get(TIDY_BPE))
+    tidies = bool(settings.get("clean_up_tokenization_spaces") and (not is_bpe or settings.get(TIDY_BPE)))
     passed_on = {name: settings[name] for name in _PASSED_ON if settings.get(name)}
-    passed_on |= {role: _text(token) for role, token in _named(settings).items() if role in found.roles}
-    extras: Any = {"tidies_spaces": bool(tidies), "passed_on": {"tokenizer_config.json": passed_on}}
+    passed_on |= found.tokenizer.passed_on["tokenizer_config.json"]
+    extras: Any = {"tidies_spaces": tidies, "passed_on": {"tokenizer_config.json": passed_on}}
     return found._replace(tokenizer=dataclasses.replace(found.tokenizer, **extras))

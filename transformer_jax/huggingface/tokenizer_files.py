@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, processors
 
 from transformer_jax.data.tokenizers.tokenizer import Marian, SentencePiece, Tokenizer
 from transformer_jax.errors import UserError
@@ -34,13 +34,13 @@ def converted(model: Any) -> Any:
     steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
-    fast = tokenizers.Tokenizer(core)
-    fast.normalizer = normalizers.Sequence(steps)
-    fast.pre_tokenizer = pre_tokenizers.Metaspace(
-        prepend_scheme="always" if rules.add_dummy_prefix else "never", split=False
-    )
     spaces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    fast.decoder = decoders.Sequence(spaces + [decoders.Strip(" ", 1, 0)] * rules.add_dummy_prefix)
+    if rules.add_dummy_prefix:  # Metaspace would not add it to a text that begins with a space.
+        steps.append(normalizers.Prepend("▁"))
+        spaces.append(decoders.Strip(" ", 1, 0))
+    fast = tokenizers.Tokenizer(core)
+    fast.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    fast.decoder = decoders.Sequence(spaces)
     fast.add_special_tokens([p.piece for p in model.pieces if p.type in (p.CONTROL, p.UNKNOWN)])
     return fast
 
@@ -83,14 +83,15 @@ def tokenizer_files(
             fast = converted(sentencepiece_model(tokenizer.files["tokenizer.model"]))
         else:
             fast = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"].decode())
-        around = ([], [tokenizer.end_id]) if family == "t5" else ([start] * start_prompts, [])
+        around = ([], [tokenizer.end_id]) if family == "t5" else ([start] if start_prompts else [], [])
         if wrapping(fast) != around:
             wrap(fast, *around)
         roles = {"eos_token": tokenizer.end_id, "pad_token": padding} | ({} if family == "t5" else {"bos_token": start})
-        settings |= {role: fast.id_to_token(token) for role, token in roles.items()}
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast"} | (
-            {TIDY_BPE: True} if tokenizer.tidies_spaces else {}
-        )
+        added = fast.get_added_tokens_decoder()  # Any other piece that got a role would be cut out of words too.
+        settings |= {role: added[token].content for role, token in roles.items() if token in added}
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if tokenizer.tidies_spaces:
+            settings[TIDY_BPE] = True
         files = {"tokenizer.json": fast.to_str().encode()}
     settings |= tokenizer.passed_on.get("tokenizer_config.json", {})
     if isinstance(settings.get("chat_template"), str):
