@@ -8,9 +8,9 @@ import tokenizers
 from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.data.demo import SHOWCASE, demo_pairs
+from transformer_jax.data.scripts import lacks_a_sentence
 from transformer_jax.data.tokenizers.tokenizer import HuggingFace
 from transformer_jax.decoding import pool, translation
-from transformer_jax.decoding.line_warnings import Notices
 from transformer_jax.decoding.runtime import Runtime
 
 SOURCES = [source for source, _ in demo_pairs("test")[:24]]
@@ -77,20 +77,43 @@ def test_unknown_and_special_tokens_never_leave_an_output_unseen(translator, mon
     assert "Line 1: the translation needs characters that the tokenizer lacks" in caplog.text
 
 
+BOAT = ["The boat sails at twelve.", "There is tea on board."]
+GERMAN = ["Das Boot legt um zwölf Uhr ab.", "Es gibt Tee an Bord."]
+
+
 @pytest.mark.parametrize(
-    ("output", "warned"),
+    ("whole", "parts", "lacks"),
     [
-        ("Das Boot legt um zwölf Uhr ab.", True),
-        ("", True),
-        ("Das Boot legt um zwölf ab. Es gibt Tee an Bord.", False),
-        ("船中午出发。船上有茶。", False),
+        (GERMAN[0], GERMAN, True),
+        (GERMAN[1], GERMAN, True),
+        ("", GERMAN, True),
+        ("Das Boot legt um zwölf ab, und an Bord gibt es Tee.", GERMAN, False),
+        ("船中午出发。", ["船中午出发。", "船上有茶。"], True),
+        ("船中午出发，船上有茶。", ["船中午出发。", "船上有茶。"], False),
+        ("boat sails at twelve .", ["the boat sails at twelve .", "there is tea on board ."], False),  # A summary.
+        ("neutral", ["neutral", "positive"], False),
     ],
 )
-def test_an_output_that_lost_a_sentence_is_named_in_any_script(translator, caplog, output, warned):
-    Notices(translator._runtime.tokenizer).check_length(
-        7, "The boat sails at twelve. There is tea on board.", output, "en", False
-    )
-    assert ("Line 7: the translation is far shorter" in caplog.text and "--split_sentences" in caplog.text) == warned
+def test_a_lost_sentence_is_seen_in_any_script_and_only_in_a_translation(whole, parts, lacks):
+    assert lacks_a_sentence(whole, BOAT, parts) == lacks
+
+
+def test_a_line_is_split_by_default_only_where_the_model_loses_a_sentence(translator, monkeypatch, caplog):
+    (cat, katze), (mat, matte) = SHOWCASE
+    cat, mat = f"{cat}.", f"{mat}."
+    outputs = {cat: katze, mat: matte, f"{cat} {mat}": katze, f"{mat} {cat}": f"{matte} und {katze}"}
+    encode, run = translator._runtime.tokenizer.encode, translation.Translator
+    known = dict(zip(map(tuple, encode(list(outputs))), encode(list(outputs.values())), strict=True))
+    monkeypatch.setattr(run, "search", lambda _, sources: [[(known[tuple(ids[:-1])], -1.0)] for ids in sources])
+
+    def best(lines, **handling):
+        translate = run(translator._runtime, translator.config.decode, handling=translation.Handling(**handling))
+        return [found[0].text for found in translate(lines)]
+
+    lines = [f"{mat} {cat}", f"{cat} {mat}", " ".join([cat] * 400)]
+    assert best(lines) == [f"{matte} und {katze}", f"{katze} {matte}", " ".join([katze] * 400)]
+    assert "lost otherwise: line 2." in caplog.text
+    assert best(lines[1:2], split_sentences=False) == [katze]
 
 
 @pytest.mark.slow

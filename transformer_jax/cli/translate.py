@@ -16,7 +16,9 @@ HANDLING = ("split_sentences", "language", "keep_special_tokens")
 
 
 def add_handling(flags: Flags) -> None:
-    flags.add("split_sentences", False, "Translate each sentence of a line by itself, and join them again.")
+    flags.add(
+        "split_sentences", None, "Translate each sentence of a line by itself. Default: where one would be lost.", bool
+    )
     flags.add("language", "en", "The source's language code, which says what abbreviations end no sentence.")
     flags.add("keep_special_tokens", False, "Leave special tokens, such as T5's <extra_id_0>, in the output.")
 

@@ -4,7 +4,7 @@ import collections
 import logging
 from collections.abc import Iterable, Sequence
 
-from transformer_jax.data.scripts import listed, split_sentences, text_size
+from transformer_jax.data.scripts import listed, text_size
 from transformer_jax.data.tokenizers.tokenizer import UNKNOWN_MARK, Ids, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 _TOLD_IN_FULL = 10
 
 
-class Notices:
+class LineWarnings:
     """Tells the first few of each kind in full, and then only their lines."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -42,20 +42,17 @@ class Notices:
     def check_output(self, line: int, ids: Ids, limit: int, keeps_special: bool) -> None:
         tokenizer = self._tokenizer
         if len(ids) == limit:
-            self.add(line, "the translation ends at its limit", f" of {limit} tokens.")
+            self.add(line, "the translation ends at its limit", f" of {limit} tokens. --extra_length raises it.")
         if tokenizer.unknown_id in ids:
             self.add(line, "the translation needs characters that the tokenizer lacks", f". {UNKNOWN_MARK} marks them.")
         if not keeps_special and (special := [token for token in ids if token in tokenizer.special_ids]):
             first = tokenizer.piece(special[0]).decode(errors="replace")
             self.add(line, "special tokens are left out", f", such as {first}. --keep_special_tokens shows them.")
 
-    def check_length(self, line: int, source: str, translation: str, language: str, was_split: bool) -> None:
-        """A model that was trained on single sentences often stops after the first."""
-        share = text_size(translation) / text_size(source)
-        if share >= 0.7 or (translation and text_size(source) < 20):
-            return
-        sentences = len(split_sentences(source, language))
-        if share < 0.35 or sentences > max(1, len(split_sentences(translation, language))):
-            remedy = f" The line has {sentences} sentences: try --split_sentences." * (sentences > 1 and not was_split)
-            details = f", {len(translation)} characters for {len(source)}.{remedy}"
+    def check_length(self, line: int, source: str, translation: str) -> None:
+        if text_size(translation) < 0.5 * text_size(source) and (not translation or text_size(source) >= 20):
+            details = f", {len(translation)} characters for {len(source)}."
             self.add(line, "the translation is far shorter than its source", details)
+
+
+Notices = LineWarnings

@@ -1,6 +1,8 @@
 """Sentences in, translations out."""
 
+import functools
 import itertools
+import logging
 import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,14 +12,16 @@ import numpy as np
 
 from transformer_jax.config import DecodeConfig
 from transformer_jax.data.readers.reader import normalise
-from transformer_jax.data.scripts import join_sentences, split_sentences
+from transformer_jax.data.scripts import join_sentences, lacks_a_sentence, split_sentences
 from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding import beam
-from transformer_jax.decoding.line_warnings import Notices
+from transformer_jax.decoding.line_warnings import LineWarnings
 from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime
 from transformer_jax.decoding.scheduling import Found, Scheduler
 from transformer_jax.decoding.weights import Weights
 from transformer_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 class Hypothesis(NamedTuple):
@@ -28,11 +32,26 @@ class Hypothesis(NamedTuple):
 
 
 class Handling(NamedTuple):
-    """What is done to a line before and after the model. `language` is the source's, for finding its sentences."""
+    """What is done to a line before and after the model.
 
-    split_sentences: bool = False
+    Attributes:
+      split_sentences: whether each sentence of a line is translated by itself. A model that was trained on single
+        sentences often stops after the first, and one that was not does best with the whole line. So None tries both,
+        and keeps the whole line's translation unless it lacks a sentence.
+      language: the source's, for finding its sentences.
+    """
+
+    split_sentences: bool | None = None
     language: str = "en"
     keep_special_tokens: bool = False
+
+
+class _Translated(NamedTuple):
+    """A line or one of its sentences, with what the search found for it."""
+
+    text: str
+    source: Ids
+    found: Found
 
 
 class Translator:
@@ -52,7 +71,7 @@ class Translator:
         if not 0 <= batch_size <= MAX_BATCH_SIZE:
             raise UserError(f"batch_size cannot be {batch_size}.", f"Give a number up to {MAX_BATCH_SIZE}.")
         self.runtime, self.options, self.n_best = runtime, options, n_best
-        self.handling, self._notices = handling or Handling(), Notices(runtime.tokenizer)
+        self.handling, self._warnings = handling or Handling(), LineWarnings(runtime.tokenizer)
         # A CPU is at full speed with 64 beams, and the fewer sentences share a pool, the more alike their lengths.
         beams_at_once = 64 if jax.default_backend() == "cpu" else 128
         self.batch_size = batch_size or max(1, min(64, beams_at_once // options.beam_size))
@@ -63,25 +82,52 @@ class Translator:
 
     def __call__(self, texts: Sequence[str], first_line: int = 1) -> list[list[Hypothesis]]:
         """The best translations of each line. An empty line has the one empty translation."""
-        notices, how = self._notices, self.handling
-        parts = [
-            (line, sentence)
-            for line, text in enumerate(map(normalise, texts), first_line)
-            for sentence in (split_sentences(text, how.language) if how.split_sentences else [text] * bool(text))
-        ]
-        lines, prefixed = [line for line, _ in parts], [self.options.prefix + sentence for _, sentence in parts]
+        ways = {line: self._ways(text) for line, text in enumerate(map(normalise, texts), first_line) if text}
+        wanted = [(line, text) for line in ways for way in ways[line] for text in way]
+        lines, prefixed = [line for line, _ in wanted], [self.options.prefix + text for _, text in wanted]
         sources = ended(self.runtime, self.runtime.tokenizer.encode(prefixed, source=True), lines)
-        notices.check_input(lines, prefixed, sources, source=True)
-        results = [[Hypothesis("", 0.0)] for _ in texts]
-        for (line, sentence), source, found in zip(parts, sources, self.search(sources), strict=True):
-            if not found:
+        searched = iter(zip(sources, self.search(sources), strict=True))
+        results, split = [[Hypothesis("", 0.0)] for _ in texts], []
+        for line in ways:
+            chosen, *other = [[_Translated(text, *next(searched)) for text in way] for way in ways[line]]
+            if not all(part.found for way in (chosen, *other) for part in way):
                 raise UserError(f"The model's scores for line {line} are NaN.", "Use other weights.")
-            hypotheses = [Hypothesis(self._text(ids), score) for ids, score in found]
-            notices.check_output(line, found[0][0], self._limit(len(source)), how.keep_special_tokens)
-            notices.check_length(line, sentence, hypotheses[0].text, how.language, how.split_sentences)
-            results[line - first_line] = self._continued(results[line - first_line], hypotheses)
-        notices.flush()
+            if other and self._lacks_a_sentence(chosen[0], other[0]):
+                chosen = other[0]
+                split.append(line)
+            results[line - first_line] = functools.reduce(self._continued, (self._read(line, part) for part in chosen))
+        if split:
+            logger.info(
+                f"Translated sentence by sentence, as one was lost otherwise: line {', '.join(map(str, split))}."
+            )
+        self._warnings.flush()
         return results
+
+    def _ways(self, line: str) -> list[list[str]]:
+        """The ways to translate a line, the preferred one first: whole, or as its sentences."""
+        if self.handling.split_sentences is False:
+            return [[line]]
+        sentences = split_sentences(line, self.handling.language)
+        if self.handling.split_sentences or len(sentences) == 1:
+            return [sentences]
+        (ids,) = self.runtime.tokenizer.encode([self.options.prefix + line], source=True)
+        if len(ids) < self.runtime.config.model.max_positions:
+            return [[line], sentences]
+        logger.info(f"A line of {len(ids):,} tokens is too long for the model, and is translated sentence by sentence.")
+        return [sentences]
+
+    def _lacks_a_sentence(self, whole: _Translated, parts: list[_Translated]) -> bool:
+        best = [self._text(one.found[0][0]) for one in (whole, *parts)]
+        return lacks_a_sentence(best[0], [part.text for part in parts], best[1:])
+
+    def _read(self, line: int, part: _Translated) -> list[Hypothesis]:
+        """The hypotheses as text, with a warning of whatever the best has lost."""
+        hypotheses = [Hypothesis(self._text(ids), score) for ids, score in part.found]
+        limit = self._limit(len(part.source))
+        self._warnings.check_input([line], [self.options.prefix + part.text], [part.source], source=True)
+        self._warnings.check_output(line, part.found[0][0], limit, self.handling.keep_special_tokens)
+        self._warnings.check_length(line, part.text, hypotheses[0].text)
+        return hypotheses
 
     def _continued(self, before: list[Hypothesis], after: list[Hypothesis]) -> list[Hypothesis]:
         """The best ways to add a sentence to a line. A line's score is the sum of its sentences' scores."""
@@ -124,6 +170,6 @@ def ended(runtime: Runtime, encoded: list[Ids], lines: Iterable[int]) -> list[Id
         if len(ids) >= limit:
             raise UserError(
                 f"The text on line {line} has {len(ids) + 1:,} tokens, and the model takes at most {limit:,}.",
-                "Put one sentence on each line, or translate with --split_sentences.",
+                "Break it into shorter lines.",
             )
     return [[*ids, runtime.tokenizer.end_id] for ids in encoded]
