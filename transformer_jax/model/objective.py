@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import require
-from transformer_jax.model.declarations import SURVEYING, declaration_of, is_box
+from transformer_jax.model.declarations import declared
 from transformer_jax.model.inputs import Sequences, Stream
 from transformer_jax.model.parameters import Parameters, declarations
 from transformer_jax.ops.losses import Output, output_logits
@@ -97,17 +97,7 @@ def init_objective(config: Config, seed: Any) -> Parameters:
 
 @functools.cache
 def _declarations(config: Config) -> Parameters:
-    before = SURVEYING.set(True)
-    try:
-        made = jax.eval_shape(lambda: init_objective(config, 0))
-    finally:
-        SURVEYING.reset(before)
-
-    def one(path: Any, parameter: Any) -> Any:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        return declaration_of(name, parameter, False, config.model.d_model)
-
-    return jax.tree.map_with_path(one, made, is_leaf=is_box)
+    return declared(lambda: {"params": init_objective(config, 0)}, config.model.d_model)["params"]
 
 
 def trained_declarations(config: Config) -> Parameters:
