@@ -2,9 +2,10 @@ import dataclasses
 
 import pytest
 
-from transformer_jax.config import UserError, preset, presets
+from transformer_jax.config import UserError, migrations, preset, presets
 from transformer_jax.config.relevance import idle_settings
-from transformer_jax.config.resolving import Resolved, Start, resolve
+from transformer_jax.config.resolving import Resolved, Start, as_begun, resolve
+from transformer_jax.config.tree import current_defaults
 
 SECOND = {"train.steps": 2200, "train.learning_rate": 0.005, "train.muon_rate_ratio": 3.0, "train.weight_decay": 0.1}
 SECOND |= {"train.eval_every": 550, "train.checkpoint_every": 275}
@@ -83,3 +84,24 @@ def test_a_presets_warm_up_fits_a_short_run_and_a_given_one_is_kept(name, peak):
 def test_no_preset_has_its_own_warm_up_cut():
     for name in presets.PRESETS:
         assert resolve(preset(name)).config.train == preset(name).train
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with():
+    """As if it had begun in a release with other defaults, for a field and for a component's setting."""
+    earlier = {"train.beta2": 0.9, "muon.decay": "scaled", "lion.b1": 0.5}
+    now = resolve(asked())
+    stored = dataclasses.replace(
+        now, config=now.config.override(earlier).without_strays(), defaults=now.defaults | earlier
+    )
+    assert resolve(asked(), stored=stored) == stored
+    assert as_begun(asked(), stored).override({"train.optimizer": "lion"}).flat()["lion.b1"] == 0.5
+    with pytest.raises(UserError, match=r"muon.decay \('scaled' there, 'independent' here\)"):
+        resolve(asked(muon__decay="independent"), stored=stored)
+
+
+def test_every_setting_since_release_0_2_is_known_to_the_migration():
+    """A new one must either leave old results alone by default, or have its old value in `migrations._ADDED`."""
+    released = migrations.defaults_of({"format_version": 2})
+    old_components = {name.partition(".")[0] for name in released}
+    new = {name for name in current_defaults() if name.partition(".")[0] in old_components} - released.keys()
+    assert new <= {"data.halve_dev", "model.stack"}

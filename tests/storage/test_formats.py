@@ -98,3 +98,17 @@ def test_a_format_2_run_with_a_plugin_and_a_pattern_gives_the_same_output_and_re
     config = transformer_jax.load(run).config
     transformer_jax.train(config.override({"train.steps": config.train.steps + 2}), run)
     np.testing.assert_allclose(metrics(run)[-2:], expected["next_losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["experts", "frozen"])
+def test_a_run_of_release_0_2_resumes_by_its_own_command_with_its_own_values(cli, tmp_path, monkeypatch, name):
+    """Since then Muon's decay, a short run's warm-up, a lone expert's weight and the use of dev text have changed."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("release_0.2") / "runs", tmp_path / "runs"))
+    expected = json.loads((tmp_path / "runs" / "expected.json").read_text())[name]
+    for folder in [name, "export"] if name == "experts" else []:
+        assert transformer_jax.load(folder).score("die Katze") == pytest.approx(expected["score"], abs=1e-3)
+    cli("train", *expected["flags"], f"--workdir={name}")
+    rows = transformer_jax.metrics(name)
+    np.testing.assert_allclose([row["loss"] for row in rows], expected["losses"], rtol=1e-4)
+    assert rows[-1]["dev_loss"] == pytest.approx(expected["dev_loss"], rel=1e-4)
+    assert "is finished" in cli("train", *expected["flags"], f"--workdir={name}").err  # Now in today's format.

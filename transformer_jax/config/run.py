@@ -75,7 +75,7 @@ class DataConfig(Group):
     )
     keep_overlap: bool = setting(False, "Also train on the examples that occur in the dev or test set.")
     halve_dev: bool = setting(
-        False, "With no test set, hold out the second half of the dev set as one. A study does this by itself."
+        False, "Use only the first half of the dev set. A study with no test set is scored on the other.", shared=True
     )
     allow_misaligned: bool = _incidental(False, "Train on a corpus although its two sides look misaligned.")
 
