@@ -4,6 +4,7 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.huggingface.importing import require_trainable
 from transformer_jax.loading.models import is_pretrained, load_bundle
 from transformer_jax.storage.description import Bundle
 
@@ -15,6 +16,8 @@ def load_start(config: Config) -> tuple[Start, Bundle] | tuple[None, None]:
     bundle = load_bundle(config.train.init_from, allow_changed_plugins=config.train.allow_changed_plugins)
     cause = f"The adapter of {config.train.init_from} is not linear, so it cannot be merged to train on from."
     require(bundle.config.model.adapter == "none", cause, "Resume that run with a higher --train.steps.")
+    if config.data.text_version >= 3:  # The runs of an older study go on as its first ones did.
+        require_trainable(bundle, config.train.init_from)
     return Start(bundle.config, is_pretrained(config.train.init_from)), bundle
 
 

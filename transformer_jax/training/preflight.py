@@ -85,7 +85,7 @@ def _is_ignored(config: Config, name: str) -> bool:
         is_spelt_out = name.startswith("model.") and other.spelt_out() == config.model.spelt_out()
         if is_spelt_out or count_parameters(other) != count_parameters(config.model):
             return False
-        return program_digest(other) == program_digest(config.model)
+        return program_digest(other, config.data.max_length) == program_digest(config.model, config.data.max_length)
     except UserError:  # The default does not even suit this model.
         return False
 

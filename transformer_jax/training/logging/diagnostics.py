@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax.config import ModelConfig
+from transformer_jax.model.layers import scan_shape
 from transformer_jax.model.parameters import Parameters, depths, layer_groups
-from transformer_jax.model.stack import scan_shape
 
 TITLES = {
     "activations": "root mean square of the activations",
