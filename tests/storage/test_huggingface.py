@@ -71,6 +71,15 @@ def test_one_chosen_expert_is_normalised_as_in_mixtral_or_not_exported(tmp_path)
         assert settings["moe.normalise_single"] == (chosen == 1) and settings["moe.balance"] == pytest.approx(0.07)
 
 
+def test_each_dropout_of_an_import_is_where_transformers_has_it_and_so_is_its_exports(gpt2, tmp_path, caplog):
+    edit(gpt2, resid_pdrop=0.1, attn_pdrop=0.2, embd_pdrop=0.3)
+    export_huggingface(load_bundle(gpt2), tmp_path / "again")
+    model = load_bundle(tmp_path / "again").config.model
+    assert (model.dropout, model.attention_dropout, model.input_dropout) == (0.1, 0.2, 0.3) and not caplog.records
+    export_huggingface(random_bundle(**FAMILIES["t5"] | {"dropout": 0.2}), tmp_path / "t5")
+    assert load_bundle(tmp_path / "t5").config.model.output_dropout == 0.2
+
+
 def test_a_dropout_that_the_family_cannot_keep_is_named(tmp_path, caplog):
     export_huggingface(random_bundle(**FAMILIES["llama"] | {"dropout": 0.2}), tmp_path / "model")
     assert "model.dropout is 0.0, not 0.2" in caplog.text

@@ -76,7 +76,8 @@ def _warn_of_dropouts(kind: str, settings: Settings, config: ModelConfig) -> Non
 
 
 def _dropouts(config: ModelConfig) -> dict[str, float]:
-    return {name: value for name, value in config.to_dict().items() if name.endswith("dropout")}
+    rates = {name: value for name, value in config.to_dict().items() if name.endswith("dropout")}
+    return rates | {"embedding_dropout": config.input_dropout}
 
 
 def _settings(kind: str, config: ModelConfig) -> tuple[Settings, list[str]]:

@@ -19,6 +19,7 @@ _OTHER_SETTINGS = family.names("""
 def _read(theirs: Settings) -> Settings:
     family.require_defaults(theirs, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     family.require_defaults(theirs, **{synonym: theirs[name] for synonym, name in _SYNONYMS.items()})
+    dropout, of_embeddings = theirs.get("resid_pdrop", 0.1), theirs.get("embd_pdrop", 0.1)
     return {
         "encoder_layers": 0,
         "decoder_layers": theirs["n_layer"],
@@ -33,7 +34,8 @@ def _read(theirs: Settings) -> Settings:
         "attention_scale": theirs.get("scale_attn_weights", True),
         "embedding_scale": False,
         "tie_embeddings": theirs.get("tie_word_embeddings", True),
-        "dropout": theirs.get("resid_pdrop", 0.1),
+        "dropout": dropout,
+        "embedding_dropout": -1.0 if of_embeddings == dropout else of_embeddings,
         "attention_dropout": theirs.get("attn_pdrop", 0.1),
     }
 
@@ -49,7 +51,7 @@ def _write(config: ModelConfig) -> Settings:
         "activation_function": family.their_activation(config, ACTIVATIONS),
         "scale_attn_weights": config.attention_scale,
         "resid_pdrop": config.dropout,
-        "embd_pdrop": config.dropout,
+        "embd_pdrop": config.input_dropout,
         "attn_pdrop": config.attention_dropout,
     }
 

@@ -22,6 +22,7 @@ _SYNONYMS = {
     "head_dim": "d_kv",
 }
 _OTHER_SETTINGS = family.names("dense_act_fn is_gated_act scale_decoder_outputs initializer_factor n_positions")
+_DROPOUTS = ("dropout", "attention_dropout", "activation_dropout", "output_dropout")
 _BUFFERS = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
 
 
@@ -52,7 +53,7 @@ def _read(theirs: Settings) -> Settings:
         "embedding_scale": False,
         "biases": False,
         "output_scale": theirs["d_model"] ** -0.5 if scaled else 1.0,
-        **dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], theirs.get("dropout_rate", 0.1)),
+        **dict.fromkeys(_DROPOUTS, theirs.get("dropout_rate", 0.1)),
     }
 
 
