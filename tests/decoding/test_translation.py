@@ -87,6 +87,8 @@ GERMAN = ["Das Boot legt um zwölf Uhr ab.", "Es gibt Tee an Bord."]
         (GERMAN[0], GERMAN, True),
         (GERMAN[1], GERMAN, True),
         ("", GERMAN, True),
+        ("Sehr freundliches Personal, und ein gutes Frühstück.", GERMAN, True),
+        ("Es gibt Tee an Bord.", ["Es gibt Tee an Bord.", "Es gibt Tee an Land."], True),
         ("Das Boot legt um zwölf ab, und an Bord gibt es Tee.", GERMAN, False),
         ("船中午出发。", ["船中午出发。", "船上有茶。"], True),
         ("船中午出发，船上有茶。", ["船中午出发。", "船上有茶。"], False),

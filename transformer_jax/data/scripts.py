@@ -69,6 +69,11 @@ def text_size(text: str) -> float:
     return len(text) + (0 if text.isascii() else 1.5 * sum(map(_is_wide, text)))
 
 
+def _trigrams(text: str) -> set[str]:
+    letters = re.sub(r"\W", "", text.casefold())
+    return {letters[start : start + 3] for start in range(len(letters) - 2)}
+
+
 def lacks_a_sentence(whole: str, sources: Sequence[str], parts: Sequence[str]) -> bool:
     """Whether `whole`, a line's translation, lacks one of `parts`, the translations of its sentences `sources`.
 
@@ -81,6 +86,10 @@ def lacks_a_sentence(whole: str, sources: Sequence[str], parts: Sequence[str]) -
     words, known = re.findall(r"\w+", joined.casefold()), set(re.findall(r"\w+", source.casefold()))
     if text_size(joined) < 0.5 * text_size(source) or sum(word in known for word in words) > 0.6 * len(words):
         return False
+    # A model may also write something else in a sentence's place.
+    present = _trigrams(whole)
+    if any(len(own & present) < 0.4 * len(own) for own in map(_trigrams, parts)):
+        return True
     # Two wordings of one text differ in length too, so a small gap counts only if a full stop has gone with it.
     gap, has_fewer = text_size(joined) - text_size(whole), len(split_sentences(whole)) < len(parts)
     return gap > 0.7 * min(map(text_size, parts)) and (has_fewer or gap > 0.2 * text_size(joined))
