@@ -13,7 +13,7 @@ from transformer_jax.config.fields import require
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.data import chat
 from transformer_jax.errors import UserError
-from transformer_jax.evaluation.continuations import Request, encode_requests, score_continuations
+from transformer_jax.evaluation.continuations import Request, score_continuations
 
 try:
     from lm_eval import utils
@@ -50,8 +50,17 @@ class TransformerJax(LM):
         self._model = load(str(model or pretrained), step=step)
         self._runtime = self._model._runtime
 
+    def _encode(self, pairs: list[tuple[str, str]]) -> list[Request]:
+        """As the harness's own classes cut them: together, with the white space between counted to the continuation."""
+        tokenizer, start, requests = self._runtime.tokenizer, [self._runtime.start_id], []
+        contexts, wholes = tokenizer.encode([a.rstrip() for a, _ in pairs]), tokenizer.encode([a + b for a, b in pairs])
+        for context, whole in zip(contexts, wholes, strict=True):
+            needs_start = not context or (self._model.config.decode.start_prompts and context[:1] != start)
+            requests.append(Request(start + context if needs_start else context, whole[len(context) :]))
+        return requests
+
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        encoded = encode_requests(self._runtime, [request.args for request in requests])
+        encoded = self._encode([request.args for request in requests])
         context = self._model.config.data.max_length
         for request, (_, ids) in zip(requests, encoded, strict=True):
             cause = f"The answer {request.args[1][:60]!r} has {len(ids):,} tokens, and the context holds {context:,}."
@@ -76,7 +85,8 @@ class TransformerJax(LM):
         for index, request in enumerate(requests):
             alike.setdefault(repr(request.args[1]), []).append(index)
         # A chat template may have written the start token, which `generate` adds.
-        start = self._runtime.tokenizer.piece(self._runtime.start_id).decode() * self._model.config.decode.start_prompts
+        start = self._runtime.tokenizer.piece(self._runtime.start_id).decode()
+        start = start if self._model.config.decode.start_prompts else ""
         found: dict[int, str] = {}
         for indices in alike.values():
             given = dict(requests[indices[0]].args[1])
@@ -84,8 +94,9 @@ class TransformerJax(LM):
             options |= {} if given.pop("do_sample", options.get("temperature")) else {"temperature": 0.0}
             options["max_new_tokens"] = given.pop("max_gen_toks", given.pop("max_new_tokens", 256))
             stops = given.pop("until", None) or []
-            if given:
-                logger.warning(f"These generation settings of the task are not applied: {given}.")
+            unknown = {name: value for name, value in given.items() if (name, value) != ("num_beams", 1)}
+            cause = f"These generation settings of the task cannot be applied: {unknown}."
+            require(not unknown, cause, "Remove them from the task's generation_kwargs.")
             prompts = [requests[index].args[0].removeprefix(start) for index in indices]
             found.update(zip(indices, self._model.generate(prompts, stop=stops, **options), strict=True))
         return [found[index] for index in range(len(requests))]

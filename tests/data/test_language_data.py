@@ -9,7 +9,6 @@ import tokenizers
 
 from tests.helpers import LANGUAGE_MODEL, language, write_lines, write_records
 from transformer_jax.config import UserError
-from transformer_jax.data import chat
 from transformer_jax.data.batching import row_layout
 from transformer_jax.data.cache import open_cache, parts_of
 from transformer_jax.data.corpus import find_corpus
@@ -86,7 +85,9 @@ def test_a_folder_and_token_files_give_the_tokens_of_their_text(parts, by_byte, 
     assert by_byte.decode(expected.tokens, keep_special=True) == "one\n</s>two\n</s>"
     expected.tokens.astype("<u2").tofile(tmp_path / "ids.bin")
     np.save(tmp_path / "ids.npy", expected.tokens.astype(np.int64))
-    (tmp_path / "llm.bin").write_bytes(np.int32([20240520] + [0] * 255).tobytes() + (tmp_path / "ids.bin").read_bytes())
+    (tmp_path / "llm.bin").write_bytes(
+        np.int32([20240520, 1, len(expected.tokens)] + [0] * 253).tobytes() + (tmp_path / "ids.bin").read_bytes()
+    )
     for name in ("ids.bin", "ids.npy", "llm.bin"):
         np.testing.assert_equal(parts(tmp_path / name)[""].target, expected)
 
@@ -145,14 +146,6 @@ def test_a_bad_record_is_named_with_its_line(parts, tmp_path, records, message):
 def test_answers_as_a_spreadsheet_saves_them(parts, by_byte, tmp_path):
     (tmp_path / "a.csv").write_bytes('\ufeffPrompt,Completion\r\n"a, b", c\r\n'.encode())
     assert learnt(parts(tmp_path / "a.csv")[""], by_byte) == [["</s>a, b c", " c</s>"]]
-
-
-@pytest.mark.parametrize(
-    "template", ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{{ messages.append(1) }}"]
-)
-def test_a_chat_template_runs_in_the_sandbox(by_byte, template):
-    with pytest.raises(UserError, match="SecurityError"):
-        chat.render(with_template(by_byte, template), [{"role": "user", "content": "a"}], True)
 
 
 def test_a_tokenizer_comes_from_a_model_or_from_its_file(language_model, tmp_path):

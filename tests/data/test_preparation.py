@@ -112,16 +112,19 @@ def test_the_share_of_unknown_tokens_and_rewritten_targets_are_told_before_train
 def test_the_first_text_version_makes_the_released_tokenizer_and_cache(tiny, tmp_path):
     table = write_lines(tmp_path / "a.tsv", ["en\tswa", '20 m²\t"Ja, 20 m²"', "Water\tMaji"])
     files = {"data.train_source": table, "data.train_target": "", "data.dev_source": "", "data.dev_target": ""}
-    old, new = (prepared(tiny.override(files | {"data.text_version": number}), tmp_path) for number in (1, 2))
+    old, new = (
+        prepared(tiny.override(files | {"data.text_version": number, "data.keep_overlap": True}), tmp_path)
+        for number in (1, 2)
+    )
     released = as_tokenizer((tmp_path / "cache" / "1246abc204e38a8dc01a.model").read_bytes())
     assert released.decode(open_cache(old)["train"].target.tokens) == 'swa "Ja, 20 m2" Maji'
     assert open_cache(new)["train"].target.count == 2
 
 
-def test_a_stored_config_without_a_text_version_keeps_the_first_and_a_new_one_takes_the_second():
+def test_a_stored_config_without_a_text_version_keeps_the_first_and_a_new_one_takes_the_latest():
     stored = read_description(to_path(TRANSLATOR)).config
     assert stored.data.text_version == as_begun(preset("demo"), Resolved(stored)).data.text_version == 1
-    assert Config.from_dict(preset("demo").to_dict()).data.text_version == Config().data.text_version == 2
+    assert Config.from_dict(preset("demo").to_dict()).data.text_version == Config().data.text_version == 3
 
 
 def test_characters_are_one_token_each():
@@ -133,17 +136,9 @@ def test_empty_and_overlong_pairs_are_dropped_whole_and_counted(tiny, tmp_path, 
     config = training_on(tiny, tmp_path, [("", "x"), ("the cat", " "), ("cat " * 40, "Katze"), *good])
     splits = open_cache(prepared(config, tmp_path))
     log_summary(splits, 32)
-    assert splits["train"].source.count == splits["train"].target.count == 32
-    assert "kept 32 pairs; dropped 2 with an empty side and 1 longer than 32" in caplog.text
-    assert "2 dev sentences also occur" in caplog.text and "misaligned" not in caplog.text
-
-
-def test_shifted_lines_look_misaligned(tiny, tmp_path, caplog):
-    sources, targets = zip(*demo_pairs("train")[:201], strict=True)
-    log_summary(
-        open_cache(prepared(training_on(tiny, tmp_path, list(zip(sources[1:], targets, strict=False))), tmp_path)), 32
-    )
-    assert "train look misaligned" in caplog.text
+    assert splits["train"].source.count == splits["train"].target.count == 30
+    assert "kept 30 pairs; dropped 2 with an empty side and 1 longer than 32" in caplog.text
+    assert "2 pairs of train also occur in the dev or test set" in caplog.text and "misaligned" not in caplog.text
 
 
 def test_the_cache_is_rebuilt_when_the_corpus_or_tokenizer_changes_or_it_is_cut(tiny, tmp_path):

@@ -9,10 +9,13 @@ from sacrebleu import BLEU, CHRF
 from scipy.special import log_softmax
 
 from tests import reference
-from tests.helpers import LANGUAGE_MODEL, TRANSLATOR, write_lines, write_pairs
+from tests.helpers import LANGUAGE_MODEL, TRANSLATOR, random_bundle, write_lines, write_pairs, write_records
+from transformer_jax.api import Model
 from transformer_jax.data.demo import demo_pairs
-from transformer_jax.evaluation.reports import translation_scores
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.evaluation.bleu import translation_scores
 from transformer_jax.evaluation.statistics import metric_named
+from transformer_jax.storage.native import export_native
 
 
 def expected(model, ids, source=None):
@@ -105,3 +108,27 @@ def test_windows_score_every_token_once(language_model, cli, tmp_path, stride):
         math.exp(nats / len(starts)), rel=1e-4
     )
     assert result["bits_per_byte"] == pytest.approx(nats / math.log(2) / path.stat().st_size, rel=1e-4)
+
+
+def test_a_rotary_model_is_evaluated_at_any_context_and_with_another_scaling(cli, tmp_path):
+    rotary = {"encoder_layers": 0, "decoder_layers": 1, "positions": "rotary"}
+    yarn = rotary | {"positions": "rotary_yarn", "settings": {"rotary_yarn.length": 64, "rotary_yarn.factor": 2.0}}
+    for name, changes in {"rotary": rotary, "yarn": yarn, "learned": rotary | {"positions": "learned"}}.items():
+        export_native(random_bundle(**changes), tmp_path / name)
+    text = write_lines(tmp_path / "a.txt", ["q" * 100])
+
+    def evaluate(model, *flags, status=0):
+        found = cli("evaluate", f"--model={tmp_path / model}", f"--text={text}", "--json", *flags, status=status)
+        return found.err if status else json.loads(found.out)["loss"]
+
+    scaled = evaluate("rotary", "--context=999", "--model.positions=rotary_yarn", "--rotary_yarn.factor=2")
+    assert scaled == evaluate("yarn", "--context=128") != pytest.approx(evaluate("rotary", "--context=128"), abs=1e-4)
+    assert "Add --model.positions=rotary_yarn" in evaluate("rotary", "--rotary_yarn.factor=2", status=2)
+    assert "Only rotary positions" in evaluate("rotary", "--model.positions=alibi", status=2)
+    assert "a table of 64 positions" in evaluate("learned", "--context=65", status=2)
+
+
+def test_an_answer_beyond_the_context_of_training_is_scored_whole(tmp_path):
+    model = Model(Runtime(random_bundle(encoder_layers=0, decoder_layers=1, positions="rotary")))
+    path = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "q" * 100}])
+    assert model.evaluate(text=path)["tokens"] == 101

@@ -4,9 +4,10 @@ import math
 import numpy as np
 import pytest
 
+from tests.data.chats import chat_tokenizer
 from tests.helpers import LANGUAGE_MODEL, random_bundle, write_lines, write_records
-from transformer_jax.config import UserError
-from transformer_jax.data.task_files import read_task
+from transformer_jax.config import Config, UserError
+from transformer_jax.data.task_files import read_task, read_task_file
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.evaluation import continuations, tasks
 from transformer_jax.evaluation.likelihood import score_texts
@@ -71,6 +72,55 @@ def test_shots_are_solved_examples_and_never_the_question_itself(tmp_path):
         assert own == f"q{number}" and sorted(shots) == [f"q{n} saw one dog" for n in range(3) if n != number]
     with pytest.raises(UserError, match="too few examples"):
         tasks.asked(task, shots=3)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        {"query": "Which? A. x B. y", "choices": ["B", "A"], "gold": 1},
+        {"query": "which?  A. y B. x\n", "choices": ["A", "B"], "gold": 1},
+    ],
+)
+def test_no_copy_of_the_question_is_a_shot_whatever_the_order_of_its_choices(tmp_path, copy):
+    own = {"query": "Which? A. x B. y", "choices": ["A", "B"], "gold": 0}
+    task, pool = (
+        read_task(str(write_records(tmp_path / name, records)))
+        for name, records in {"a.jsonl": [own], "b.jsonl": [copy] * 9 + [CHOICE]}.items()
+    )
+    (question,) = tasks.asked(task, shots=1, pool=tasks.asked(pool))
+    assert question.context == f"the cat saw one dog\n\n{own['query']}"
+
+
+def test_a_task_is_read_as_people_type_it_and_its_kind_is_never_guessed(tmp_path):
+    def read(record):
+        return read_task_file(str(write_records(tmp_path / "a.jsonl", [record])))
+
+    clean = {"query": "2+2 is", "choices": ["3", "4"], "gold": 1}
+    for change in ({"choices": [" 3", " 4"]}, {"choices": [3, 4]}, {"gold": "1"}, {"text": "a note"}):
+        assert read(clean | change) == read(clean)
+    for record, message in [
+        (clean | {"choices": ["1", "2"], "gold": "1"}, "may be a choice or the number of another"),
+        (clean | {"prompt": "a", "completion": "b"}, "fit several kinds"),
+        ({"text": "a b", "label": 0}, "the keys text, label, which are not"),
+        ({"text": "a b", "query": "a"}, "the keys text, query, which are not"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read(record)
+
+
+def test_a_completion_is_scored_on_the_tokens_that_training_learns(language_model, tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"prompt": "the ca", "completion": "t qqq"}])
+    (record,), text = language_model.evaluate(task=path, records=True)["records"], language_model.evaluate(text=path)
+    assert record["log_probabilities"] == pytest.approx([-text["loss"] * text["tokens"]], abs=1e-3)
+    assert not record["correct"]
+
+
+def test_no_text_of_a_task_is_a_control_token(tmp_path):
+    task = read_task(str(write_records(tmp_path / "a.jsonl", [{"query": "<s>", "choices": ["</s>", "a"], "gold": 0}])))
+    (context, ending), _ = tasks.require_fit(
+        tasks.asked(task), chat_tokenizer(), Config().override({"model.encoder_layers": 0})
+    )
+    assert chat_tokenizer().decode(context + ending) == "<s> </s>"
 
 
 @pytest.mark.parametrize(

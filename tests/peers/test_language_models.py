@@ -97,8 +97,8 @@ def test_a_chat_model_answers_stops_and_learns_as_in_transformers():
     output = theirs.generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs.input_ids.shape[1] :]
     answer = ours.generate(messages[0]["content"], chat=True, temperature=0, max_new_tokens=40)
     assert output[-1] == tokenizer.eos_token_id and answer == tokenizer.decode(output[:-1]) and "Paris" in answer
-    exchange = answers.Exchange("", "messages", [*messages, {"role": "assistant", "content": answer}])
-    read, labels = answers.encode(exchange, ours._runtime.tokenizer, ours.config)
+    exchange = answers.Exchange("", "chat", [*messages, {"role": "assistant", "content": answer}])
+    ((read, labels, _),) = exchange.encode(ours._runtime.tokenizer, ours.config, 512)
     assert (
         read == inputs.input_ids[0].tolist() + output[:-1].tolist() and [x for x in labels if x >= 0] == output.tolist()
     )

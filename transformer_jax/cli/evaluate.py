@@ -6,15 +6,24 @@ Example:
 """
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli import common
 from transformer_jax.cli.flags import Flags
 from transformer_jax.cli.translate import HANDLING, add_handling, handling
+from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import require
 from transformer_jax.files import strict_json
 
+if TYPE_CHECKING:
+    from transformer_jax.decoding.runtime import Runtime
+
 _OF_TASKS = ("limit", "shots", "shots_from", "seed", "records")
+
+
+def _rotary_settings() -> list[str]:
+    own = [name for name in registry.settings_of("positions") if name.startswith("rotary")]
+    return ["model.positions", "model.position_base", *own]
 
 
 def add_data(flags: Flags) -> None:
@@ -41,10 +50,10 @@ def read_data(flags: Flags) -> Any:
     plain = [name for name in texts if not is_token_file(name)]
     reader = common.reader(flags, sources, [name for names in references for name in names], plain)
     if sources:
-        common.warn_of_unused(flags, ["documents", "context", "stride"], "without --text")
+        common.refuse_unused(flags, ["documents", "context", "stride"], "without --text")
         return reader.test_set(sources, references)
     for_sources = [*flags.settings("decode"), *HANDLING, "batch_size", "model.precision"]
-    common.warn_of_unused(flags, for_sources, "without --source")
+    common.refuse_unused(flags, for_sources, "without --source")
     return [one if isinstance(one, tuple) else list(one) for one in examples(reader, texts)]
 
 
@@ -56,8 +65,10 @@ def define(flags: Flags) -> None:
     flags.add_decoding(["bleu_tokenizer"])
     add_handling(flags)
     flags.add("batch_size", 0, "Sentences that a device decodes at once. 0: by beam size.")
-    flags.add("context", 0, "Tokens in a window of --text. 0: as in training.")
+    flags.add("context", 0, "Most tokens that a language model reads at once. 0: as in training.")
     flags.add("stride", 0, "Tokens between the starts of two windows. 0: the context, so that none overlap.")
+    for name in _rotary_settings():
+        flags.add_setting(name)
     flags.add("task", [], "A task in JSON Lines, or a glob or a folder of them. It may be repeated.")
     flags.add("limit", 0, "Score only this many examples from the start of each task file. 0: all.")
     flags.add("shots", 0, "Solved examples to put before each question.")
@@ -68,15 +79,25 @@ def define(flags: Flags) -> None:
     flags.add("json", False, "Print one JSON object.")
 
 
+def _open_model(flags: Flags) -> "Runtime":
+    def adapt(config: Config) -> Config:
+        from transformer_jax.evaluation.longer_context import with_context, with_rotary_settings
+
+        config = with_rotary_settings(config, {n: x for n, x in flags.settings().items() if n in _rotary_settings()})
+        return with_context(config, flags.context) if flags.context else config
+
+    return common.open_model(flags, adapt)
+
+
 def _on_tasks(flags: Flags) -> dict[str, Any]:
     from transformer_jax.data.task_files import read_task
     from transformer_jax.evaluation import tasks
 
     others = flags.present(["source", "reference", "text"])
     require(not others, f"--task and --{next(iter(others), '')} both say what to evaluate on.", "Give one at a time.")
-    unused = [*flags.settings("decode"), *HANDLING, "batch_size", "context", "stride", "documents", "model.precision"]
-    common.warn_of_unused(flags, [*unused, "source_column", "target_column"], "on a task")
-    common.warn_of_unused(flags, [] if flags.shots else ["shots_from", "seed"], "without --shots")
+    unused = [*flags.settings("decode"), *HANDLING, "batch_size", "stride", "documents", "model.precision"]
+    common.refuse_unused(flags, [*unused, "source_column", "target_column"], "on a task")
+    common.refuse_unused(flags, [] if flags.shots else ["shots_from", "seed"], "without --shots")
     options = common.data_config(flags)
     task, pool = (
         read_task(",".join(flags.task), options),
@@ -85,7 +106,7 @@ def _on_tasks(flags: Flags) -> dict[str, Any]:
     if flags.records:
         common.refuse_overwriting(flags.records, [*task, *pool])
     questions = tasks.asked(task, flags.limit, flags.shots, flags.seed, tasks.asked(pool))
-    runtime = common.open_model(flags)
+    runtime = _open_model(flags)
     with common.output_lines(flags.records) if flags.records else contextlib.nullcontext(None) as write:
         records = tasks.answer(runtime, questions)
         if write:
@@ -94,8 +115,8 @@ def _on_tasks(flags: Flags) -> dict[str, Any]:
 
 
 def _on_text(flags: Flags) -> dict[str, Any]:
-    common.warn_of_unused(flags, _OF_TASKS, "without --task")
-    data, runtime = read_data(flags), common.open_model(flags)
+    common.refuse_unused(flags, _OF_TASKS, "without --task")
+    data, runtime = read_data(flags), _open_model(flags)
     from transformer_jax.decoding.translation import Translator
     from transformer_jax.evaluation.reports import evaluate_text, evaluate_translation
 

@@ -44,7 +44,7 @@ def run(flags: Flags) -> None:
     given = flags.settings("decode")
     Sampling(**given)  # A bad option should not wait for the weights.
     if flags.input is None:
-        common.warn_of_unused(flags, READING, "without --input")
+        common.refuse_unused(flags, READING, "without --input")
         prompts = [common.typed(flags.prompt)]
     else:
         (inputs,) = common.files(flags.input)

@@ -26,7 +26,7 @@ def run(flags: Flags) -> None:
         common.refuse_overwriting(flags.output, sources + targets)
     reader = common.reader(flags, sources, targets) if sources else common.reader(flags, texts=targets)
     if not sources:
-        common.warn_of_unused(flags, ["prefix"], "without --source")
+        common.refuse_unused(flags, ["prefix"], "without --source")
     runtime = common.open_model(flags)
     from transformer_jax.evaluation.likelihood import score_lines
 

@@ -1,123 +1,144 @@
-"""Records with a question and its answer, of which a language model learns only the answer."""
+"""Questions and answers as tokens, of which a language model learns only the answers.
 
-import logging
+Each answer is learnt after the very tokens from which the model would generate it, and with the token that ends it.
+"""
+
+import contextlib
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from transformer_jax.config import Config, DataConfig
+from transformer_jax.config import Config
 from transformer_jax.config.fields import require
-from transformer_jax.data import chat
-from transformer_jax.data.readers.formats import kind_of, open_records
-from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer, started
-
-logger = logging.getLogger(__name__)
+from transformer_jax.data.chat import Template, template_of
+from transformer_jax.data.messages import Messages
+from transformer_jax.data.tokenizers.tokenizer import CONTROL_MARK, SECRET, Ids, Tokenizer, started
+from transformer_jax.errors import UserError
 
 NOT_LEARNT = -1  # The label of a token that belongs to no answer.
-# The fields that a record of each form must have, and those that it may have.
-_FORMS = {("messages",): (), ("prompt", "completion"): (), ("instruction", "output"): ("input",)}
-_REMEDY = "Give each record a prompt and a completion; an instruction, an input and an output; or messages."
+Kind = Literal["chat", "instruction", "prompt"]
+
+
+class Labelled(NamedTuple):
+    """A sequence that the model reads, what it is to predict at each place, and the bytes of the answers in it."""
+
+    inputs: Ids
+    labels: Ids
+    size: int
 
 
 class Exchange(NamedTuple):
-    """`place` is its file and line. `form` is `prompt`, `instruction` or `messages`."""
+    """One record of a file.
+
+    Attributes:
+      place: its file and line.
+      kind: a `chat` goes in the chat template. An `instruction` does if there is one, and a `prompt` never.
+      variables: what else the template gets, such as `tools`.
+    """
 
     place: str
-    form: str
-    messages: chat.Messages
+    kind: Kind
+    messages: Messages
+    variables: Mapping[str, Any] = {}
 
     @property
     def texts(self) -> list[str]:
         return [message["content"] for message in self.messages]
 
+    @property
+    def learnt(self) -> list[int]:
+        """The numbers of the messages to learn."""
+        return [n for n, one in enumerate(self.messages) if n and one["role"] == "assistant" and one.get("weight", 1)]
 
-def _form(record: Mapping[str, Any]) -> tuple[str, ...] | None:
-    return next((keys for keys in _FORMS if record.keys() >= set(keys)), None)
+    def is_chat(self, tokenizer: Tokenizer) -> bool:
+        return self.kind == "chat" or (self.kind == "instruction" and bool(template_of(tokenizer)))
 
+    def encode(self, tokenizer: Tokenizer, config: Config, limit: float) -> list[Labelled]:
+        """One sequence, or several if the template rewrites a turn once another follows. None may exceed `limit`."""
+        is_chat, found = self.is_chat(tokenizer), list[Labelled]()
+        for turn in _chat_turns(self, tokenizer) if is_chat else _plain_turns(self):
+            ((question, answer),) = tokenizer.encode_continued([turn])
+            if not is_chat or not question:  # A template writes its own start token.
+                question = started(question, config, tokenizer)
+            if not answer or answer[-1] not in tokenizer.end_ids:
+                answer.append(tokenizer.end_id)
+            # An end token is a label and no input, so the template is free to go on with something else.
+            goes_on = found and question[:-1][: len(found[-1].inputs)] == found[-1].inputs
+            _, labels, size = found.pop() if goes_on else Labelled([], [], 0)
+            labels = labels + [NOT_LEARNT] * (len(question) - 1 - len(labels)) + answer
+            self.require_fit(len(labels), limit)
+            found.append(Labelled(question + answer[:-1], labels, size + len(CONTROL_MARK.sub("", turn[1]).encode())))
+        return found
 
-def has_answers(name: str, options: DataConfig) -> bool:
-    """By its first record. A column that the user names is plain text."""
-    is_table = kind_of(name, options, {"text": ""}) in ("json", "parquet", "csv", "tsv")
-    if options.target_column or options.text_version == 1 or not is_table:
-        return False
-    records = open_records(name, options)
-    number, first = next(records.numbered, (0, {}))
-    if not (form := _form(first)) and "text" not in first:
-        halves = first.keys() & {"instruction", "completion", "conversations"}
-        halves |= first.keys() & {"response", "answer", "output", "chosen"} if "prompt" in first else set()
-        cause = f"{name}, {records.unit} {number}, has {', '.join(first)}, which is not a whole question and answer."
-        require(not halves, cause, f"{_REMEDY} To learn one field as plain text, name it with --data.target_column.")
-    return bool(form)
-
-
-def _exchange(place: str, keys: tuple[str, ...], record: Mapping[str, Any]) -> Exchange:
-    for key in keys:
-        require(record.get(key) is not None, f"{place} has no {key}.", _REMEDY)
-    if isinstance(record[keys[0]], list) and keys[0] != "instruction":
-        messages = [one for key in keys for one in chat.checked(record[key], f"{place} has a {key} that")]
-        cause = f"{place} has no message of the assistant after another, so there is nothing to learn."
-        require(any(one["role"] == "assistant" for one in messages[1:]), cause, "Add the answer, or remove the record.")
-        return Exchange(place, "messages", messages)
-    require(keys != ("messages",), f"{place} has messages that are not a list.", "Give a list of roles and contents.")
-    given = [key for key in (keys[0], *_FORMS[keys], keys[1]) if record.get(key) is not None]
-    for key in given:
-        require(isinstance(record[key], str), f"{place} has a {key} that is not text.", "Put it in quotes.")
-    *question, answer = (record[key] for key in given)
-    require(answer.strip(), f"{place} has an empty {keys[1]}.", "Add the answer, or remove the record.")
-    turns = {"user": "\n\n".join(filter(None, question)), "assistant": answer}
-    return Exchange(place, keys[0], [{"role": role, "content": text} for role, text in turns.items()])
+    def require_fit(self, tokens: int, limit: float) -> None:
+        require(
+            tokens <= limit,
+            f"{self.place} has {tokens:,} tokens, and the context holds {limit:,}.",
+            "Shorten or remove the record, or raise --data.max_length (in evaluate, --context).",
+        )
 
 
-def exchanges(name: str, options: DataConfig, told: set[tuple[str, ...]]) -> Iterator[Exchange]:
-    """`told` remembers what has been said of the file, which may be read several times."""
-    records, keys = open_records(name, options), None
-    for number, record in records.numbered:
-        keys = keys or _form(record) or ("messages",)
-        used = (*keys, *_FORMS[keys])
-        if (name, "answers") not in told:
-            logger.info(f"{name}: read as {', '.join(used)}. Only the answers count in the loss.")
-        for key in [key for key in record if key not in used and (name, "unused", key) not in told]:
-            logger.warning(f"{name}, {records.unit} {number}: the field {key!r} is not used.")
-        told.update([(name, "answers"), *((name, "unused", key) for key in record if key not in used)])
-        yield _exchange(f"{name}, {records.unit} {number},", keys, record)
+def _plain_turns(exchange: Exchange) -> Iterator[tuple[str, str]]:
+    """Blank lines part the texts, but a completion follows its prompt at once."""
+    for number in exchange.learnt:
+        question = "\n\n".join(exchange.texts[:number])
+        yield question if exchange.kind == "prompt" else f"{question}\n\n", exchange.texts[number]
 
 
-def _stages(exchange: Exchange, tokenizer: Tokenizer) -> list[str]:
-    """The text so far, before and after each answer."""
-    place, _, messages = exchange
-    answers = [number for number, message in enumerate(messages) if number and message["role"] == "assistant"]
-    stages = [chat.render(tokenizer, messages[: n + done], not done, place) for n in answers for done in (0, 1)]
-    require(
-        all(map(str.startswith, stages[1:], stages)),
-        f"{place} has a turn that the chat template rewrites once another follows, so its answer cannot be marked.",
-        "Give each answer a record of its own, or write the turns as a plain prompt and completion.",
-    )
-    return stages
+def _chat_turns(exchange: Exchange, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """The text before each answer, and the answer up to the end of its turn."""
+    template = Template(tokenizer, exchange.place, exchange.variables)
+    messages = [{key: value for key, value in one.items() if key != "weight"} for one in exchange.messages]
+    template.require_shown(messages[: exchange.learnt[-1]])
+    for number in exchange.learnt:
+        history, message = messages[:number], messages[number]
+        question, whole = template(history, True), template([*history, message], False)
+        if whole.startswith(question):
+            answer = whole[len(question) :]
+        else:
+            question, answer = _cut_apart(template, history, question, whole)
+        ends = [mark.end() for mark in CONTROL_MARK.finditer(answer) if int(mark[1]) in tokenizer.end_ids]
+        if ends:  # What a template puts after the end of the turn is never generated.
+            answer = answer[: ends[0]]
+        elif end := _opening_of_next_turn(template, messages[: number + 2], number, whole, tokenizer):
+            answer += end
+        else:  # White space that the template adds is no part of the answer.
+            own = answer.rstrip() + message["content"][len(message["content"].rstrip()) :]
+            answer = own if answer.startswith(own) else answer.rstrip()
+        names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+        for word in [*re.findall(r"\w+", message["content"]), *names]:
+            require(
+                word in answer,
+                f"{exchange.place} has an answer of which the model's chat template leaves out {word!r}.",
+                "Use a model whose template writes it, or write the record as a plain prompt and completion.",
+            )
+        yield question, answer
 
 
-def encode(exchange: Exchange, tokenizer: Tokenizer, config: Config) -> tuple[Ids, Ids]:
-    """The inputs and the labels. A question is cut into tokens as it would be to generate its answer."""
-    if is_chat := exchange.form == "messages" or (exchange.form == "instruction" and chat.template_of(tokenizer)):
-        stages = _stages(exchange, tokenizer)
-    else:
-        question = exchange.texts[0] + "\n\n" * (exchange.form == "instruction")
-        stages = [question, question + exchange.texts[1]]
-    ids, labels, before, known = Ids(), Ids(), "", Ids()
-    for number, (text, whole) in enumerate(zip(stages, tokenizer.encode(stages), strict=True)):
-        new = whole[len(known) :] if whole[: len(known)] == known else tokenizer.encode([text[len(before) :]])[0]
-        before, known = text, whole
-        if number % 2 == 0:
-            new = new if is_chat and (new or ids) else started(new, config, tokenizer)
-            ids, labels = ids + new, labels + [NOT_LEARNT] * len(new)
-            continue
-        # What a template puts after the end of the turn is never generated.
-        ends = [place + 1 for place, token in enumerate(new) if token in tokenizer.end_ids]
-        length = ends[-1] if ends else len(new)
-        new = new[:length] + [tokenizer.end_id] * (not ends) if text is stages[-1] else new
-        length = len(new) if text is stages[-1] else length
-        ids, labels = ids + new, labels + new[:length] + [NOT_LEARNT] * (len(new) - length)
-    require(
-        len(ids) - 1 <= config.data.max_length,
-        f"{exchange.place} has {len(ids) - 1:,} tokens, and the context holds {config.data.max_length:,}.",
-        "Raise --data.max_length, or shorten or remove the record.",
-    )
-    return ids[:-1], labels[1:]
+def _shared_start(one: str, other: str) -> int:
+    """How many characters two texts begin with alike, short of a control token that they differ in."""
+    length = next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return next((mark.start() for mark in CONTROL_MARK.finditer(one) if mark.start() < length < mark.end()), length)
+
+
+def _cut_apart(template: Template, history: Messages, question: str, whole: str) -> tuple[str, str]:
+    """The question and the answer, where the finished conversation does not begin with the invitation to answer."""
+    shared = _shared_start(question, whole)
+    if shared >= len(template(history, False).rstrip()):  # Only the invitation differs, as by an opened `<think>`.
+        return whole[:shared], whole[shared:]
+    # The history differs, as when a system message moves to the last turn. The answer begins where another would.
+    start = _shared_start(whole, template([*history, {"role": "assistant", "content": f"\ufdd0{SECRET}"}], False))
+    return question, whole[start if question[-1:].isspace() else len(whole[:start].rstrip()) :]
+
+
+def _opening_of_next_turn(template: Template, messages: Messages, number: int, whole: str, tokenizer: Tokenizer) -> str:
+    """In some templates no token closes a turn, and the model stops at the one that opens the next."""
+    with contextlib.suppress(UserError):  # The template may allow no user here.
+        longer = template([*messages, {"role": "user", "content": "."}][: number + 2], False)
+        if (mark := CONTROL_MARK.match(longer, len(whole))) and int(mark[1]) in tokenizer.end_ids:
+            return mark[0] if longer.startswith(whole) else ""
+    return ""
+
+
+def encode(exchange: Exchange, tokenizer: Tokenizer, config: Config) -> list[Labelled]:
+    return exchange.encode(tokenizer, config, config.model.max_positions or config.data.max_length)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -11,13 +12,15 @@ import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.data import answers
-from transformer_jax.data.corpus import Corpus, examples
+from transformer_jax.data import earlier_formats
+from transformer_jax.data.answers import NOT_LEARNT
+from transformer_jax.data.corpus import Corpus, encode_parts, with_tails
+from transformer_jax.data.overlap import Overlap, find_overlap, items
 from transformer_jax.data.readers.reader import groups
-from transformer_jax.data.token_files import TokenFile
+from transformer_jax.data.token_files import AT_ONCE
 from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.files import local_copy, read_json, whole_file, write_json
+from transformer_jax.files import local_copy, read_json, sha256, whole_file, write_json
 
 _VERSION = 1  # Part of the key, so a new layout makes a new cache.
 _SIGNED = "<i4"  # For answers, whose labels may be negative.
@@ -40,6 +43,9 @@ class Ragged(NamedTuple):
     def lengths(self, which: np.ndarray) -> np.ndarray:
         return self.offsets[which + 1] - self.offsets[which]
 
+    def at(self, number: int) -> Ids:
+        return self.tokens[self.offsets[number] : self.offsets[number + 1]].tolist()
+
 
 class _Writer:
     def __init__(self, tokens: IO[bytes], offsets: IO[bytes], dtype: str) -> None:
@@ -52,12 +58,11 @@ class _Writer:
         tokens, offsets = Ragged.from_lists(rows)
         self._append(tokens, offsets[1:] if closes is None else offsets[1:][list(closes)])
 
-    def write_ids(self, blocks: Iterable[np.ndarray], end_id: int) -> None:
-        """Appends one file's ids as they are. A sequence ends at each end token, and with the file."""
-        for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
-            closes = np.equal(block, end_id)  # type: ignore[arg-type]
-            closes[-1] |= following is None
-            self._append(np.asarray(block), np.flatnonzero(closes) + 1)
+    def write_document(self, ids: np.ndarray) -> None:
+        """It may be larger than memory."""
+        for start in range(0, len(ids), AT_ONCE):
+            block = ids[start : start + AT_ONCE]
+            self._append(block, np.array([len(block)] if start + AT_ONCE >= len(ids) else [], int))
 
     def _append(self, tokens: np.ndarray, ends: np.ndarray) -> None:
         self._tokens.write(tokens.astype(self._dtype).tobytes())
@@ -75,22 +80,22 @@ def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *parts], sort_keys=True).encode()).hexdigest()[:20]
 
 
+def encode_pairs(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer, config: Config) -> list[tuple[Ids, Ids]]:
+    """Each side without its end token."""
+    sources = tokenizer.encode([config.decode.prefix + source for source, _ in pairs], source=True)
+    return list(zip(sources, tokenizer.encode([target for _, target in pairs]), strict=True))
+
+
 def _write_pairs(
-    folder: epath.Path, split: str, corpus: Corpus, tokenizer: Tokenizer, config: Config, dtype: str
+    folder: epath.Path, split: str, given: Iterable[tuple[str, str]], tokenizer: Tokenizer, config: Config
 ) -> dict[str, int]:
-    counts = {"kept": 0, "empty": 0, "long": 0}
-    unseen = {source for source, _ in corpus.pairs("dev")} if split == "train" and "dev" in corpus.splits else set()
-    dev_sentences, end = len(unseen), [tokenizer.end_id]
+    counts, end, dtype = {"kept": 0, "empty": 0, "long": 0}, [tokenizer.end_id], _dtype(tokenizer)
+    limit = config.data.max_length if split == "train" or earlier_formats.apply_to(config.data) else math.inf
     with _writer(folder, f"{split}_source", dtype) as sources, _writer(folder, f"{split}_target", dtype) as targets:
-        for pairs in groups(corpus.pairs(split), 10_000):
-            whole = [pair for pair in pairs if all(pair)]
-            unseen.difference_update(source for source, _ in whole)
-            left = tokenizer.encode([config.decode.prefix + source for source, _ in whole], source=True)
-            right = tokenizer.encode([target for _, target in whole])
-            encoded = [
-                (source + end, target + end) for source, target in zip(left, right, strict=True) if source and target
-            ]
-            kept = [pair for pair in encoded if max(map(len, pair)) <= config.data.max_length]
+        for pairs in groups(given, 10_000):
+            encoded = encode_pairs([pair for pair in pairs if all(pair)], tokenizer, config)
+            encoded = [(source + end, target + end) for source, target in encoded if source and target]
+            kept = [pair for pair in encoded if max(map(len, pair)) <= limit]
             sources.write([source for source, _ in kept])
             targets.write([target for _, target in kept])
             counts["kept"] += len(kept)
@@ -102,22 +107,25 @@ def _write_pairs(
             f"data.max_length={config.data.max_length} tokens.",
             "Raise data.max_length, or put one sentence on each line.",
         )
-    return counts | {"in_dev": dev_sentences - len(unseen)}
+    return counts
 
 
 def _write_text(
-    folder: epath.Path, name: str, given: Iterable[Any], tokenizer: Tokenizer, dtype: str
+    folder: epath.Path, name: str, documents: Iterable[Any], tokenizer: Tokenizer, config: Config
 ) -> dict[str, int]:
-    with _writer(folder, f"{name}_target", dtype) as writer:
-        for are_ids, run in itertools.groupby(given, lambda example: isinstance(example, TokenFile)):
+    with _writer(folder, f"{name}_target", _dtype(tokenizer)) as writer:
+        for are_ids, run in itertools.groupby(documents, lambda document: isinstance(document, np.ndarray)):
             if are_ids:
-                for file in run:
-                    writer.write_ids(file.blocks(tokenizer), tokenizer.end_id)
+                for ids in run:
+                    writer.write_document(ids)
                 continue
-            for group in groups((part for document in run for part in itertools.chain(document, [None])), 128):
+            for group in groups((part for text in run for part in itertools.chain(with_tails(text), [None])), 128):
                 closes = [part is None for part in group]
-                encoded = tokenizer.encode([part or "" for part in group])
-                writer.write([ids + [tokenizer.end_id] * end for ids, end in zip(encoded, closes, strict=True)], closes)
+                encoded = encode_parts([part or ("", "") for part in group], tokenizer, config.data)
+                ended = [[tokenizer.end_id] if end else ids for ids, end in zip(encoded, closes, strict=True)]
+                writer.write(ended, closes)
+    if not writer.count:
+        raise UserError(f"The {name} set has no document.", "Name files that have some text.")
     return {"kept": writer.count}
 
 
@@ -125,48 +133,60 @@ def _write_answers(
     folder: epath.Path, name: str, given: Iterable[Any], tokenizer: Tokenizer, config: Config
 ) -> dict[str, int]:
     """The inputs as a source, and the labels as a target."""
-    learnt = 0
+    limit = config.data.max_length if name.startswith("train") else math.inf
+    records = learnt = 0
     with _writer(folder, f"{name}_source", _SIGNED) as inputs, _writer(folder, f"{name}_target", _SIGNED) as labels:
         for group in groups(given, 1024):
-            encoded = [answers.encode(exchange, tokenizer, config) for exchange in group]
-            inputs.write([ids for ids, _ in encoded])
-            labels.write([ids for _, ids in encoded])
-            learnt += sum(len(ids) - ids.count(answers.NOT_LEARNT) for _, ids in encoded)
-    return {"kept": labels.count, "answer_tokens": learnt}
+            encoded = [one for exchange in group for one in exchange.encode(tokenizer, config, limit)]
+            inputs.write([one.inputs for one in encoded])
+            labels.write([one.labels for one in encoded])
+            records += len(group)
+            learnt += sum(len(one.labels) - one.labels.count(NOT_LEARNT) for one in encoded)
+    return {"kept": records, "answer_tokens": learnt}
 
 
-def _write_part(
-    folder: epath.Path, name: str, files: list[str], corpus: Corpus, tokenizer: Tokenizer, config: Config, dtype: str
-) -> dict[str, int]:
-    if not (with_answers := corpus.files_with_answers(files)):
-        return _write_text(folder, name, examples(corpus.reader, files), tokenizer, dtype)
-    for plain in [file for file in files if file not in with_answers][:1]:
-        cause = f"{with_answers[0]} has questions and answers, and {plain} plain text."
+def _has_only_answers(corpus: Corpus, files: list[str]) -> bool:
+    with_answers = corpus.files_with_answers(files)
+    if with_answers and (plain := [file for file in files if file not in with_answers]):
+        cause = f"{with_answers[0]} has questions and answers, and {plain[0]} plain text."
         raise UserError(cause, "List them as parts of a mixture, and give each a share with --data.weights.")
-    return _write_answers(folder, name, examples(corpus.reader, files), tokenizer, config)
+    return bool(with_answers)
 
 
-def is_whole(folder: epath.Path) -> bool:
-    """Whether the cache was finished, and its files still have their sizes."""
-    try:
-        sizes = read_json(folder / "index.json")["sizes"]
-        return all((folder / name).stat().length == size for name, size in sizes.items())
-    except (UserError, FileNotFoundError, KeyError):
-        return False
+def _dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.size <= 1 << 16 else "<u4"
 
 
 def write_cache(folder: epath.Path, corpus: Corpus, tokenizer: Tokenizer, config: Config) -> None:
-    dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-    counts: dict[str, dict[str, int]] = {}
+    counts, overlaps = dict[str, dict[str, int]](), find_overlap(corpus, tokenizer)
     for split in [split for split in ("dev", "train") if split in corpus.splits]:
-        if config.model.has_encoder:
-            counts[split] = _write_pairs(folder, split, corpus, tokenizer, config, dtype)
-            continue
-        for label, files in corpus.parts.get(split, {"": corpus.splits[split].text}).items():
-            name = f"{split}.{label}" if label else split
-            counts[name] = _write_part(folder, name, files, corpus, tokenizer, config, dtype)
-    sizes = {path.name: path.stat().length for path in folder.iterdir() if path.suffix in (".tokens", ".offsets")}
-    write_json(folder / "index.json", {"dtype": dtype, "counts": counts, "sizes": sizes})  # Last: it marks the end.
+        for name, files in corpus.files_by_part(split).items():
+            overlap = overlaps.get(name, Overlap(frozenset(), {}))
+            if config.model.has_encoder:
+                found = _write_pairs(folder, name, overlap.rest(corpus.pairs(split)), tokenizer, config)
+            else:
+                write = _write_answers if _has_only_answers(corpus, files) else _write_text
+                given = overlap.rest(items(corpus.examples(split, files), tokenizer))
+                found = write(folder, name, given, tokenizer, config)
+            counts[name] = found | overlap.counts
+    paths = [path for path in folder.iterdir() if path.suffix in (".tokens", ".offsets")]
+    index = {"dtype": _dtype(tokenizer), "counts": counts, "sizes": {path.name: path.stat().length for path in paths}}
+    write_json(folder / "index.json", index | {"sha256": _checksum(folder, index)})  # Last: it marks the end.
+
+
+def _checksum(folder: epath.Path, index: dict[str, Any]) -> str:
+    return cache_key(index, {name: sha256(folder / name) for name in index["sizes"]})
+
+
+def is_whole(folder: epath.Path) -> bool:
+    """Whether the cache was finished, and is still as it was written."""
+    try:
+        index = read_json(folder / "index.json")
+        if "sha256" not in index:  # Formats 1 and 2 stored only the sizes.
+            return all((folder / name).stat().length == size for name, size in index["sizes"].items())
+        return index.pop("sha256") == _checksum(folder, index)
+    except (UserError, FileNotFoundError, KeyError, TypeError, AttributeError):
+        return False
 
 
 class TokenizedSplit(NamedTuple):

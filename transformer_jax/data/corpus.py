@@ -8,13 +8,17 @@ from typing import NamedTuple
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.config.fields import require
 from transformer_jax.config.run import FILE_FIELDS
-from transformer_jax.data.answers import Exchange, exchanges, has_answers
+from transformer_jax.data import earlier_formats
+from transformer_jax.data.answer_files import exchanges, has_answers
+from transformer_jax.data.answers import Exchange
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.downloads import fetch
+from transformer_jax.data.halves import half_of, half_of_file
 from transformer_jax.data.readers.formats import check_options, columns_for, kind_of
 from transformer_jax.data.readers.reader import Reader, expand_parts, labels_of
 from transformer_jax.data.readers.text import is_stream, read_bytes, read_text
 from transformer_jax.data.token_files import TokenFile, is_token_file
+from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import sha256, to_path, whole_file, write_whole
 
@@ -23,14 +27,43 @@ SPLITS = ("train", "dev", "test")
 Example = Iterable[str] | Exchange | TokenFile
 
 
+def holds_answers(name: str, options: DataConfig) -> bool:
+    if is_token_file(name):
+        return False
+    return (earlier_formats.has_answers if earlier_formats.apply_to(options) else has_answers)(name, options)
+
+
 def examples(reader: Reader, names: list[str]) -> Iterator[Example]:
+    options, is_earlier = reader.options, earlier_formats.apply_to(reader.options)
     for name in names:
         if is_token_file(name):
-            yield TokenFile(name)
-        elif has_answers(name, reader.options):
-            yield from exchanges(name, reader.options, reader.told)
+            yield earlier_formats.EarlierTokenFile(name) if is_earlier else TokenFile(name)
+        elif holds_answers(name, options):
+            yield from earlier_formats.exchanges(name, options) if is_earlier else exchanges(name, options, reader.told)
         else:
-            yield from reader.documents([name], reader.options.documents)
+            yield from reader.documents([name], options.documents)
+
+
+def texts_of(given: Iterable[Example]) -> Iterator[str]:
+    """What is text in these examples."""
+    for example in given:
+        if not isinstance(example, TokenFile):
+            yield from example.texts if isinstance(example, Exchange) else example
+
+
+def with_tails(document: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each part of a document after the last characters of the part before it, for `encode_parts`."""
+    tail = ""
+    for part in document:
+        yield tail, part
+        tail = part[-2:]
+
+
+def encode_parts(parts: list[tuple[str, str]], tokenizer: Tokenizer, options: DataConfig) -> list[Ids]:
+    """The ids of parts of documents, which are those that the whole documents would have."""
+    if earlier_formats.apply_to(options):
+        return earlier_formats.encode_parts(parts, tokenizer)
+    return [ids for _, ids in tokenizer.encode_continued(parts)]
 
 
 class Split(NamedTuple):
@@ -48,23 +81,39 @@ class Corpus:
     splits: dict[str, Split]
     reader: Reader
     parts: dict[str, dict[str, list[str]]] = dataclasses.field(default_factory=dict)
+    dev_half: int | None = None  # If it is given, the dev set is only its first (0) or its second (1) half.
 
     def pairs(self, split: str) -> Iterator[tuple[str, str]]:
-        return self.reader.pairs(self.splits[split].source, self.splits[split].target)
+        pairs = self.reader.pairs(self.splits[split].source, self.splits[split].target)
+        return pairs if split != "dev" or self.dev_half is None else iter(half_of(list(pairs), self.dev_half))
 
-    def examples(self, split: str) -> Iterator[Example]:
-        return examples(self.reader, self.splits[split].text)
+    def examples(self, split: str, files: list[str] | None = None) -> Iterator[Example]:
+        """Of a split, or of some of its files."""
+        names = self.splits[split].text
+        for name in names if files is None else files:
+            found = examples(self.reader, [name])
+            if split == "dev" and self.dev_half is not None:
+                yield from half_of_file(found, self.dev_half, names.index(name))
+            else:
+                yield from found
 
     def documents(self, split: str) -> Iterator[Iterable[str]]:
-        """As far as they are text."""
-        texts = (one for one in self.examples(split) if not isinstance(one, TokenFile))
-        return (one.texts if isinstance(one, Exchange) else one for one in texts)
+        return (texts_of([one]) for one in self.examples(split))
+
+    def files_by_part(self, split: str) -> dict[str, list[str]]:
+        """The text files of a split, by the name of each part in a cache, such as `train` or `train.news`."""
+        parts = self.parts.get(split, {"": self.splits[split].text})
+        return {f"{split}.{label}" if label else split: files for label, files in parts.items()}
 
     def files_with_answers(self, names: list[str]) -> list[str]:
-        return [name for name in names if not is_token_file(name) and has_answers(name, self.reader.options)]
+        return [name for name in names if holds_answers(name, self.reader.options)]
 
-    def fingerprints(self, splits: tuple[str, ...] = ("train", "dev")) -> dict[str, str]:
-        """A hash of the content behind each file field. Paths play no part, so a corpus may move."""
+    def fingerprints(self, splits: tuple[str, ...] = ()) -> dict[str, str]:
+        """A hash of the content behind each file field. Paths play no part, so a corpus may move.
+
+        By default, of the splits that a run depends on. The test set is one if its examples are left out of training.
+        """
+        splits = splits or (("train", "dev") if self.reader.options.keep_overlap else SPLITS)
         return {
             f"data.{split}_{side}": hashlib.sha256("".join(sha256(to_path(n)) for n in names).encode()).hexdigest()
             for split in splits
@@ -127,7 +176,9 @@ def _parts(
 def find_corpus(config: Config, scratch: str) -> Corpus:
     """Finds, downloads or generates the files. Any that it makes go in the folder `scratch`."""
     data = config.data
-    listed = {f: expand_parts(spec, f.endswith("_text")) for f in FILE_FIELDS if (spec := getattr(data, f))}
+    listed = {
+        f: expand_parts(spec, f.endswith("_text"), data.text_version) for f in FILE_FIELDS if (spec := getattr(data, f))
+    }
     named = {field: [name for _, names in parts for name in names] for field, parts in listed.items()}
     files = {
         field: [_rereadable(name, f"{scratch}/{field}.{number}") for number, name in enumerate(names)]
@@ -164,6 +215,5 @@ def find_corpus(config: Config, scratch: str) -> Corpus:
                 f"Give --data.{name}_target too, or a table. If tabs part the two sides, name them with "
                 "--data.source_column=1 and --data.target_column=2.",
             )
-    return Corpus(
-        {name: split for name, split in splits.items() if any(split)}, Reader(data), _parts(data, listed, files)
-    )
+    present = {name: split for name, split in splits.items() if any(split)}
+    return Corpus(present, Reader(data), _parts(data, listed, files), 0 if data.halve_dev else None)

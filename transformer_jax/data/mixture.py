@@ -46,7 +46,7 @@ class Mixture:
                 chosen.append((behind, *streams[behind].take(1)))  # type: ignore[arg-type]
                 given[behind] += parts[behind].tokens_in([chosen[-1][1]])
             own: list[tuple[int, Plan]] = [chosen[row] if row < batch_rows else (-1, []) for row in layout.flat]
-            filled = [rows.fill([plan * (part == n) for part, plan in own]) for n, rows in enumerate(parts)]
+            filled = [rows.fill([plan if part == n else [] for part, plan in own]) for n, rows in enumerate(parts)]
             # Each has filled its own rows, and left zeros in the others.
             *target, labels = np.array([[*target, labels] for _, target, labels in filled]).sum(0).astype(np.int32)
             yield laid_out(None, Sequences(*target), labels, layout), [*(x for s in streams for x in s.cursor), *given]

@@ -13,6 +13,7 @@ import numpy as np
 
 from transformer_jax.data.cache import Ragged, TokenizedSplit
 from transformer_jax.data.packing import pack
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.model.inputs import Sequences
 
 WINDOW = 1 << 15
@@ -73,6 +74,10 @@ class Rows(abc.ABC):
     def fill(self, plans: list[Plan]) -> tuple[Sequences | None, Sequences, np.ndarray]:
         """The source, the decoder's inputs and the labels, each [len(plans), length]."""
 
+    def too_long(self) -> list[tuple[Ids, Ids, Ids]]:
+        """The source, inputs and labels of each example that no row holds. Only a dev set has any."""
+        return []
+
 
 @dataclasses.dataclass(frozen=True)
 class PairRows(Rows):
@@ -86,6 +91,7 @@ class PairRows(Rows):
 
     def plan(self, seed: int | None, epoch: int, window: int) -> list[Plan]:
         examples = _window_of(self.target.count, seed, epoch, window)
+        examples = examples[self._fit(examples)]
         rows, ids = pack(self.source.lengths(examples), self.target.lengths(examples), self.length), examples.tolist()
         # The last rows to be packed hold the leftovers, so the rows are shuffled again.
         order = (
@@ -100,6 +106,18 @@ class PairRows(Rows):
         target = self._lay_out(self.target, plans)
         inputs = np.where(target.positions == 0, self.start_id, np.roll(target.tokens, 1, axis=1))
         return self._lay_out(self.source, plans), target._replace(tokens=inputs), target.tokens
+
+    def _fit(self, examples: np.ndarray) -> np.ndarray:
+        return np.maximum(self.source.lengths(examples), self.target.lengths(examples)) <= self.length
+
+    def _sides_of_too_long(self) -> list[tuple[Ids, Ids]]:
+        return [
+            (self.source.at(n), self.target.at(n))
+            for n in np.flatnonzero(~self._fit(np.arange(self.target.count))).tolist()
+        ]
+
+    def too_long(self) -> list[tuple[Ids, Ids, Ids]]:
+        return [(source, [self.start_id, *target[:-1]], target) for source, target in self._sides_of_too_long()]
 
     def _lay_out(self, side: Ragged, plans: list[Plan]) -> Sequences:
         examples = np.fromiter(itertools.chain.from_iterable(plans), np.int64)
@@ -122,6 +140,9 @@ class AnswerRows(PairRows):
 
     def fill(self, plans: list[Plan]) -> tuple[None, Sequences, np.ndarray]:
         return None, self._lay_out(self.source, plans), self._lay_out(self.target, plans).tokens
+
+    def too_long(self) -> list[tuple[Ids, Ids, Ids]]:
+        return [([], inputs, labels) for inputs, labels in self._sides_of_too_long()]
 
 
 @dataclasses.dataclass(frozen=True)

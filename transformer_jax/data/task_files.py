@@ -1,6 +1,6 @@
-"""Benchmark tasks as JSON Lines: multiple choice, last-word prediction and minimal pairs."""
+"""Benchmark tasks as JSON Lines: multiple choice, last-word prediction, minimal pairs and exact completions."""
 
-import itertools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +9,18 @@ from transformer_jax.config.fields import require
 from transformer_jax.data.readers.formats import open_records
 from transformer_jax.data.readers.reader import expand, expand_parts, labels_of
 
-_KEYS = {"choice": ("query", "choices", "gold"), "pair": ("sentence_good", "sentence_bad"), "last word": ("text",)}
-_REMEDY = "Give every record query, choices and gold; or sentence_good and sentence_bad; or text."
+_KEYS = {
+    "choice": ("query", "choices", "gold"),
+    "pair": ("sentence_good", "sentence_bad"),
+    "completion": ("prompt", "completion"),
+    "last word": ("text",),
+}
+# Tasks of many kinds have a `text`. Beside any key but these, it is no sign of a last-word task.
+_NOTES = {"id", "idx", "index", "uid", "domain", "source", "category", "title", "url", "language", "meta", "metadata"}
+_REMEDY = (
+    "Give every record query, choices and gold; or sentence_good and sentence_bad; or prompt and completion; or only "
+    "text."
+)
 
 
 class Question(NamedTuple):
@@ -29,6 +39,36 @@ class Question(NamedTuple):
         return f"{self.file}, line {self.line},"
 
 
+def _kind(place: str, record: Mapping[str, Any]) -> str:
+    kinds = [kind for kind, keys in _KEYS.items() if record.keys() >= set(keys)]
+    if record.keys() - _NOTES != {"text"}:
+        kinds = [kind for kind in kinds if kind != "last word"]
+    fault = "which fit several kinds of task" if kinds else "which are not those of a task"
+    require(len(kinds) == 1, f"{place} has the keys {', '.join(record)}, {fault}.", _REMEDY)
+    return kinds[0]
+
+
+def _choices(place: str, given: Any) -> list[str]:
+    """Without the spaces that some files put before each."""
+    choices = [str(x) if type(x) in (int, float) else x for x in given] if isinstance(given, list) else []
+    require(
+        len(choices) > 1 and all(isinstance(x, str) and x.strip() for x in choices),
+        f"{place} does not have two or more choices that are text.",
+        "Give a list of texts, none of them empty.",
+    )
+    return [choice.lstrip(" ") for choice in choices]
+
+
+def _gold(place: str, given: Any, choices: list[str]) -> int:
+    gold = int(given) if isinstance(given, str) and re.fullmatch(r" *[0-9]{1,9} *", given) else given
+    remedy = f"Give a whole number from 0 to {len(choices) - 1}, without quotes."
+    is_index = not isinstance(gold, bool) and gold in range(len(choices))  # As 1.0 is, which pandas may write.
+    require(is_index, f"{place} has the gold {given!r}, and {len(choices)} choices.", remedy)
+    is_clear = not isinstance(given, str) or given.strip() not in choices or choices[gold] == given.strip()
+    require(is_clear, f"{place} has the gold {given!r}, which may be a choice or the number of another.", remedy)
+    return int(gold)
+
+
 def _question(file: str, line: int, kind: str, record: Mapping[str, Any]) -> Question:
     place = f"{file}, line {line},"
     for key in _KEYS[kind]:
@@ -36,31 +76,26 @@ def _question(file: str, line: int, kind: str, record: Mapping[str, Any]) -> Que
         is_text = key in ("choices", "gold") or isinstance(record[key], str)
         require(is_text, f"{place} has a {key} that is not text.", "Put it in quotes.")
     if kind == "last word":
+        _kind(place, record)
         context, _, word = record["text"].rstrip().rpartition(" ")
         require(context.strip(), f"{place} has no text before its last word.", "Give it at least two words.")
         return Question(file, line, kind, context, [f" {word}"])
-    # As in lm-evaluation-harness, a pair is two choices after an empty query, each with its space.
-    pair: Any = "", [record.get(key) for key in _KEYS["pair"]], 0
-    query, choices, gold = (record[key] for key in _KEYS[kind]) if kind == "choice" else pair
-    require(
-        isinstance(choices, list) and len(choices) > 1 and all(isinstance(x, str) and x.strip() for x in choices),
-        f"{place} does not have two or more choices that are text.",
-        "Give a list of texts, none of them empty.",
-    )
-    cause = f"{place} has the gold {gold!r}, and {len(choices)} choices."
-    is_index = not isinstance(gold, bool) and gold in range(len(choices))  # As 1.0 is, which pandas may write.
-    require(is_index, cause, f"Give a whole number from 0 to {len(choices) - 1}, without quotes.")
-    endings = [" " * (not query[-1:].isspace()) + choice for choice in choices]
-    return Question(file, line, kind, query, endings, int(gold), tuple(map(len, choices)) if kind == "choice" else ())
+    if kind == "completion":
+        require(record["completion"].strip(), f"{place} has an empty completion.", "Add it, or remove the record.")
+        return Question(file, line, kind, record["prompt"], [record["completion"]])
+    if kind == "pair":  # As in lm-evaluation-harness, these are two choices after an empty query, each with its space.
+        return Question(file, line, kind, "", [f" {x}" for x in _choices(place, [record[key] for key in _KEYS[kind]])])
+    query, choices = record["query"], _choices(place, record["choices"])
+    endings = [x if query[-1:].isspace() or x[0].isspace() else f" {x}" for x in choices]
+    return Question(file, line, kind, query, endings, _gold(place, record["gold"], choices), tuple(map(len, choices)))
 
 
 def read_task_file(name: str, options: DataConfig | None = None) -> list[Question]:
     """The first record's keys say which kind all are. Other keys are notes, such as BLiMP's."""
-    records = open_records(name, options or DataConfig()).numbered
-    head = list(itertools.islice(records, 1))
-    require(head, f"{name} has no examples.", "Put one JSON object on each line.")
-    kind = next((kind for kind, keys in _KEYS.items() if head[0][1].keys() & set(keys)), "choice")
-    return [_question(name, line, kind, record) for line, record in itertools.chain(head, records)]
+    records = list(open_records(name, options or DataConfig()).numbered)
+    require(records, f"{name} has no examples.", "Put one JSON object on each line.")
+    kind = _kind(f"{name}, line {records[0][0]},", records[0][1])
+    return [_question(name, line, kind, record) for line, record in records]
 
 
 def read_task(spec: str, options: DataConfig | None = None) -> dict[str, list[Question]]:

@@ -6,77 +6,117 @@ import logging
 import numpy as np
 
 from transformer_jax.config import Config
-from transformer_jax.data.cache import TokenizedSplit, parts_of
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.scripts import advise_bleu_tokenizer, listed
+from transformer_jax.config.fields import require
+from transformer_jax.data.alignment import Lengths, misaligned
+from transformer_jax.data.cache import TokenizedSplit, encode_pairs, parts_of
+from transformer_jax.data.corpus import Corpus, texts_of
+from transformer_jax.data.scripts import listed
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_STRETCH, _FIRST_PAIRS, _TOKENS_AT_ONCE = 500, 1000, 1 << 24
-# The lengths of true translations correlate at about 0.8 or more, and those of shifted lines at about 0.
-_LEAST_CORRELATION = 0.3
+_FIRST_PAIRS, _TOKENS_AT_ONCE = 1000, 1 << 24
+_MOST_MISALIGNED = 0.05  # Large crawled corpora all have a few such stretches.
+_CHECK_LINES = "Check that line N of one side translates line N of the other."
 
 
-def first_misaligned(source_lengths: np.ndarray, target_lengths: np.ndarray) -> int | None:
-    """The start of the first stretch of pairs whose lengths have nothing to do with each other."""
-    for start in range(0, len(source_lengths) - 49, _STRETCH):
-        source, target = source_lengths[start : start + _STRETCH], target_lengths[start : start + _STRETCH]
-        if min(source.std(), target.std()) >= 1 and np.corrcoef(source, target)[0, 1] < _LEAST_CORRELATION:
-            return start
-    return None
+def _lengths(splits: dict[str, TokenizedSplit]) -> dict[str, Lengths]:
+    return {
+        name: (np.diff(split.source.offsets), np.diff(split.target.offsets))
+        for name, split in splits.items()
+        if split.source and not split.has_answers
+    }
+
+
+def require_aligned(splits: dict[str, TokenizedSplit], corpus: Corpus, tokenizer: Tokenizer, config: Config) -> None:
+    lengths = _lengths(splits)
+    if "test" in corpus.splits and (pairs := list(filter(all, corpus.pairs("test")))):
+        sizes = np.array([(len(a) + 1, len(b) + 1) for a, b in encode_pairs(pairs, tokenizer, config)])
+        lengths["test"] = sizes[:, 0], sizes[:, 1]
+    for name, found in misaligned(lengths).items():
+        require(
+            found.proven < _MOST_MISALIGNED,
+            f"The two sides of {name} look misaligned: from about pair {found.start + 1:,} their lengths do not go "
+            f"together, {found.evidence}.",
+            f"{_CHECK_LINES} If the files are as you want them, add --data.allow_misaligned.",
+        )
+
+
+def _noun(split: TokenizedSplit) -> str:
+    if split.has_answers:
+        return "records"
+    return "documents" if split.source is None else "pairs"
+
+
+def findings(splits: dict[str, TokenizedSplit]) -> list[str]:
+    """What a reader of the scores should know about the corpus, as sentences."""
+    found = []
+    for name, split in sorted(splits.items()):
+        if count := split.counts.get("left_out"):
+            found.append(
+                f"{count:,} {_noun(split)} of {name} also occur in the dev or test set, and are left out of training."
+            )
+        for held_out in ("dev", "test"):
+            if count := split.counts.get(f"in_{held_out}"):
+                found.append(
+                    f"The {held_out} set is not held out: {count:,} {_noun(split)} of {name} also occur in it, and are "
+                    f"trained on, since none would be left or data.keep_overlap is set. So the {held_out} scores "
+                    "measure what was memorised."
+                )
+    for name, doubt in misaligned(_lengths(splits)).items():
+        found.append(
+            f"In {doubt.share:.1%} of {name}, from about pair {doubt.start + 1:,}, the lengths of the two sides do not "
+            f"go together. If they are translations, they are misaligned. {_CHECK_LINES}"
+        )
+    return found
 
 
 def log_summary(splits: dict[str, TokenizedSplit], max_length: int) -> None:
-    for name, (source, target, counts) in sorted(splits.items(), reverse=True):
-        if splits[name].has_answers:
+    for name, split in sorted(splits.items(), reverse=True):
+        source, target, counts = split
+        if split.has_answers:
             learnt = f"{counts['answer_tokens']:,} of which are answers"
             logger.info(f"{name}: {counts['kept']:,} records with {len(target.tokens):,} tokens, {learnt}.")
-            continue
-        if source is None:
+        elif source is None:
             logger.info(f"{name}: {len(target.tokens):,} tokens in {counts['kept']:,} documents.")
-            continue
-        lengths = np.diff(source.offsets), np.diff(target.offsets)
-        sides = [f"mean {side.mean():.1f}, longest {side.max()}" for side in lengths]
-        logger.info(
-            f"{name}: kept {counts['kept']:,} pairs; dropped {counts['empty']:,} with an empty side and "
-            f"{counts['long']:,} longer than {max_length} tokens. Source tokens: {sides[0]}. Target: {sides[1]}."
-        )
-        if counts["in_dev"]:
-            logger.warning(
-                f"{counts['in_dev']:,} dev sentences also occur in the training data, and flatter the dev scores."
+        else:
+            sides = [f"mean {side.mean():.1f}, longest {side.max()}" for side in _lengths({name: split})[name]]
+            long = (
+                f" and {counts['long']:,} longer than {max_length} tokens" if name == "train" or counts["long"] else ""
             )
-        if (start := first_misaligned(*lengths)) is not None:
-            logger.warning(
-                f"The two sides of {name} look misaligned: from about pair {start + 1:,} their lengths do not go "
-                "together. Check that line N of one translates line N of the other."
+            logger.info(
+                f"{name}: kept {counts['kept']:,} pairs; dropped {counts['empty']:,} with an empty side{long}. "
+                f"Source tokens: {sides[0]}. Target: {sides[1]}."
             )
+    for finding in findings(splits):
+        logger.warning(finding)
     if not parts_of(splits, "dev"):
         logger.warning("There is no dev set, so nothing is evaluated and the run stands for its last checkpoint.")
 
 
 def _unknown_share(tokens: np.ndarray, unknown_id: int | None) -> float:
-    starts = range(0, len(tokens) * (unknown_id is not None), _TOKENS_AT_ONCE)
+    if unknown_id is None:
+        return 0.0
+    starts = range(0, len(tokens), _TOKENS_AT_ONCE)
     return sum(int((tokens[start : start + _TOKENS_AT_ONCE] == unknown_id).sum()) for start in starts) / len(tokens)
 
 
-def log_text(corpus: Corpus, splits: dict[str, TokenizedSplit], tokenizer: Tokenizer, config: Config) -> None:
+def log_text(corpus: Corpus, splits: dict[str, TokenizedSplit], tokenizer: Tokenizer) -> None:
     """Tells how the text fares with the tokenizer. To read its start also tells which columns were taken."""
     for name, split in sorted(splits.items(), reverse=True):
         if split.source is None or split.has_answers:
-            parts = itertools.chain.from_iterable(corpus.documents(name.partition(".")[0]))
+            parts = texts_of(corpus.examples(name.partition(".")[0]))
             sides = {"text": (split.source or split.target, list(itertools.islice(parts, 4)))}
         else:
             sources, targets = zip(*itertools.islice(corpus.pairs(name), _FIRST_PAIRS), strict=True)
             sides = {"source": (split.source, [*sources]), "target": (split.target, [*targets])}
-            if name == "dev" and config.train.bleu_sentences:
-                advise_bleu_tokenizer(targets, config.decode.bleu_tokenizer, "--decode.bleu_tokenizer")
         for side, (ragged, first) in sides.items():
             if share := _unknown_share(ragged.tokens, tokenizer.unknown_id):
                 lacking = tokenizer.lacking("".join(first), source=side == "source")
+                examples = f", such as {listed(lacking)}" if lacking else ""
                 logger.warning(
                     f"{name}: {100 * share:.3g}% of the {side} tokens are unknown. The model can neither read nor "
-                    f"write what its tokenizer lacks{', such as ' * bool(lacking)}{listed(lacking)}."
+                    f"write what its tokenizer lacks{examples}."
                 )
             elif name == "train" and side == "target":
                 _log_rewritten(first, tokenizer)

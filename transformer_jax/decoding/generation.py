@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import Array
 
 from transformer_jax.config.fields import require
-from transformer_jax.data import chat
-from transformer_jax.data.tokenizers.tokenizer import Ids, started
+from transformer_jax.data.chat import Template
+from transformer_jax.data.messages import Messages, read_messages
+from transformer_jax.data.tokenizers.tokenizer import CONTROL_MARK, Ids, Tokenizer, started
 from transformer_jax.decoding.runtime import MAX_BATCH_SIZE, Runtime, bucket, by_length, compiled
 from transformer_jax.decoding.sampling import Sampling, discouraged, repeats, sample
 from transformer_jax.decoding.weights import Weights
@@ -63,6 +64,15 @@ def encode_prompt(runtime: Runtime, prompt: str) -> Ids:
     return started(runtime.tokenizer.encode([prompt])[0], runtime.config, runtime.tokenizer)
 
 
+def encode_chat(tokenizer: Tokenizer, given: Messages) -> tuple[str, Ids]:
+    """Its text and its ids, of which only those that the template writes are control tokens."""
+    messages, template = read_messages(given, "A chat"), Template(tokenizer, "A chat")
+    template.require_shown(messages)
+    marked = template(messages, True)
+    text = CONTROL_MARK.sub(lambda mark: tokenizer.piece(int(mark[1])).decode(errors="replace"), marked)
+    return text, tokenizer.encode_text([marked])[0] or [tokenizer.start_id]
+
+
 def before_stop(text: str, stops: Sequence[str], unfinished: bool = False) -> str:
     """Up to the first stop. An `unfinished` text also loses an end that may turn into one.
 
@@ -70,7 +80,8 @@ def before_stop(text: str, stops: Sequence[str], unfinished: bool = False) -> st
     ('a', 'a')
     """
     ends = [text.index(stop) for stop in stops if stop in text]
-    ends += [len(text) - n for stop in stops for n in range(1, len(stop) * unfinished) if text.endswith(stop[:n])]
+    if unfinished:
+        ends += [len(text) - n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
     return text[: min(ends, default=None)]
 
 
@@ -125,8 +136,9 @@ def _continue(
             ahead, free_slots = launch(step + 1, latest[1], last_of(lengths, latest[0])), free_slots - 1
         for row, (token,) in enumerate(to_host(latest[0]).tolist()[: len(rows)]):
             going[row] &= token not in ends
-            texts[row] += [token] * going[row]
-            going[row] = going[row] and goes_on(rows[row][0], texts[row])
+            if going[row]:
+                texts[row].append(token)
+                going[row] = goes_on(rows[row][0], texts[row])
         if not any(going):
             break
     return [text[len(prompt) :] for text, (prompt, _) in zip(texts, rows, strict=True)]
@@ -134,7 +146,7 @@ def _continue(
 
 def generate(
     runtime: Runtime,
-    prompts: Sequence[str | chat.Messages],
+    prompts: Sequence[str | Messages],
     max_new_tokens: int,
     how: Sampling,
     seed: int = 0,
@@ -155,10 +167,10 @@ def generate(
     require(1 <= batch_size <= MAX_BATCH_SIZE, f"batch_size cannot be {batch_size}.", f"Give 1 to {MAX_BATCH_SIZE}.")
     context, rows, seen = runtime.config.data.max_length, [], collections.Counter[str]()
     for line, given in enumerate(prompts, 1):
-        prompt = (
-            given if isinstance(given, str) else chat.render(runtime.tokenizer, chat.checked(given, "A chat"), True)
-        )
-        ids = encode_prompt(runtime, prompt) if prompt is given or not prompt else runtime.tokenizer.encode([prompt])[0]
+        if isinstance(given, str):
+            prompt, ids = given, encode_prompt(runtime, given)
+        else:
+            prompt, ids = encode_chat(runtime.tokenizer, given)
         # The draws follow from the prompt and not from its place, so its neighbours cannot change its continuation.
         rows.append((ids, [seed, zlib.crc32(prompt.encode()), seen[prompt]]))
         seen[prompt] += 1

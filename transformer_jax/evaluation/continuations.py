@@ -19,6 +19,7 @@ from transformer_jax.data.readers.reader import groups
 from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime, bucket, compiled
 from transformer_jax.decoding.weights import Weights
+from transformer_jax.model.caches import keeps_state
 from transformer_jax.model.inputs import Sequences
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.parallel.hosts import to_host
@@ -36,16 +37,6 @@ class Likelihood(NamedTuple):
     is_greedy: bool  # Whether each token of the continuation is the likeliest.
 
 
-def encode_requests(runtime: Runtime, pairs: Sequence[tuple[str, str]]) -> list[Request]:
-    """As lm-evaluation-harness cuts them: together, with the white space between counted to the continuation."""
-    contexts = runtime.tokenizer.encode([context.rstrip() for context, _ in pairs])
-    wholes, start, requests = runtime.tokenizer.encode([a + b for a, b in pairs]), [runtime.start_id], []
-    for context, whole in zip(contexts, wholes, strict=True):
-        needs_start = not context or (runtime.config.decode.start_prompts and context[:1] != start)
-        requests.append(Request(start * needs_start + context, whole[len(context) :]))
-    return requests
-
-
 @dataclasses.dataclass
 class _Row:
     """Trees in depth-first order. A token is seen by those from itself up to its end, which are its descendants.
@@ -61,7 +52,7 @@ class _Row:
 
     def add(self, index: int, text: Ids, scored: int, may_share: bool) -> bool:
         """Says whether there was room."""
-        shared, most = 0, min(len(self.path), len(text) - 1) * may_share
+        shared, most = 0, min(len(self.path), len(text) - 1) if may_share else 0
         while shared < most and self.nodes[self.path[shared]][0] == text[shared]:
             shared += 1
         if len(self.nodes) + len(text) - 1 - shared > self.length:
@@ -115,8 +106,9 @@ def score_continuations(runtime: Runtime, requests: Sequence[Request]) -> list[L
     runtime.require_encoder(False, "score a continuation")
     limit, results = runtime.config.data.max_length + 1, [Likelihood(0.0, True)] * len(requests)
     texts = {n: (context + rest)[-limit:] for n, (context, rest) in enumerate(requests) if rest}
-    # A plugin may look along its row in ways of its own, which are known to be right only for texts end to end.
-    may_share = not any(one.plugin and one.kind in ("attention", "mlp", "block") for one in runtime.config.components())
+    # A recurrent layer reads along its row, and a plugin may. Both are right only for texts end to end.
+    plugins = {one.kind for one in runtime.config.components() if one.plugin}
+    may_share = not keeps_state(runtime.model.config) and plugins.isdisjoint(["attention", "mlp", "block", "stack"])
     usual = min(_LONGEST_SHARED_ROW, bucket(4 * sum(map(len, texts.values())) // max(1, len(texts)), least=64))
     rows: dict[int, list[_Row]] = {}
     for index in sorted(texts, key=texts.__getitem__):

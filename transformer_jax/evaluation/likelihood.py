@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from jaxtyping import Array
 
+from transformer_jax.config import Config
 from transformer_jax.config.fields import require
-from transformer_jax.data import answers
-from transformer_jax.data.answers import Exchange
+from transformer_jax.data.answers import NOT_LEARNT
+from transformer_jax.data.corpus import encode_parts
+from transformer_jax.data.preparation import longest_input
 from transformer_jax.data.readers.reader import normalise
 from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer
-from transformer_jax.decoding.line_warnings import Notices
+from transformer_jax.decoding.line_warnings import LineWarnings
 from transformer_jax.decoding.runtime import Runtime, bucket, by_length, compiled
 from transformer_jax.decoding.translation import encode_sources, ended
 from transformer_jax.decoding.weights import Weights
@@ -26,7 +28,8 @@ _BATCH_TOKENS = 1024
 
 class _Example(NamedTuple):
     source: Ids
-    target: Ids  # The decoder's first input, and then the labels.
+    inputs: Ids  # The decoder's.
+    labels: Ids
 
 
 @compiled(scores=True)
@@ -37,7 +40,7 @@ def _score(model: Transformer, weights: Weights, source: Sequences | None, targe
 
 def _score_examples(runtime: Runtime, examples: Sequence[_Example]) -> list[list[float]]:
     def length(example: _Example) -> int:
-        return max(len(example.source), len(example.target) - 1)
+        return max(len(example.source), len(example.inputs))
 
     def rows_for(longest: int) -> int:
         return min(max(1, _BATCH_TOKENS // bucket(longest)), bucket(len(examples), least=1))
@@ -49,9 +52,9 @@ def _score_examples(runtime: Runtime, examples: Sequence[_Example]) -> list[list
             return Sequences.from_lists(rows + [[]] * (rows_for(longest) - len(rows)), bucket(longest))
 
         source = padded([example.source for example in batch]) if runtime.config.model.has_encoder else None
-        inputs, labels = padded([ids[:-1] for _, ids in batch]), padded([ids[1:] for _, ids in batch])
-        scores = to_host(_score(runtime.model, weights, source, inputs, labels.tokens))
-        return [row[: len(example.target) - 1].tolist() for row, example in zip(scores, batch, strict=False)]
+        inputs, labels = padded([one.inputs for one in batch]), padded([one.labels for one in batch])
+        scores = to_host(_score(runtime.model, weights, source, inputs, labels.tokens.clip(0)))
+        return [row[: len(example.inputs)].tolist() for row, example in zip(scores, batch, strict=False)]
 
     return runtime.map(one_batch, examples, by_length([length(example) for example in examples], rows_for))
 
@@ -66,14 +69,21 @@ def score_pairs(
     right = ended(
         runtime, runtime.tokenizer.encode([normalise(target) for target in targets]), itertools.count(first_line)
     )
-    return _score_examples(runtime, [_Example(a, [runtime.start_id, *b]) for a, b in zip(left, right, strict=True)])
+    examples = [_Example(a, [runtime.start_id, *b[:-1]], b) for a, b in zip(left, right, strict=True)]
+    return _score_examples(runtime, examples)
+
+
+def require_context(config: Config, context: int) -> None:
+    require(context >= 1, f"The context cannot be {context}.", "Give 1 or more.")
+    limit = longest_input(config)
+    cause = f"The context cannot be {context}, since the model has a table of {limit} positions."
+    require(context <= limit, cause, f"Give a number from 1 to {limit}.")
 
 
 def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: int) -> list[list[float]]:
     """For each text, log p of each token after the start token. Windows of `context` tokens begin `stride` apart."""
     runtime.require_encoder(False, "score a text without a source")
-    limit = runtime.config.model.max_positions
-    require(1 <= context <= limit, f"The context cannot be {context}.", f"Give a number from 1 to {limit}.")
+    require_context(runtime.config, context)
     require(
         1 <= stride <= context, f"The stride cannot be {stride}.", f"Give a number from 1 to the context, {context}."
     )
@@ -81,20 +91,20 @@ def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: in
     for index, ids in enumerate(texts):
         started = [runtime.start_id, *ids]
         for start in range(0, max(len(ids) - overlap, min(len(ids), 1)), stride):
-            examples.append(_Example([], started[start : start + context + 1]))
+            window = started[start : start + context + 1]
+            examples.append(_Example([], window[:-1], window[1:]))
             owners.append((index, overlap if start else 0))
     scores: list[list[float]] = [[] for _ in texts]
-    for (index, scored_before), window in zip(owners, _score_examples(runtime, examples), strict=True):
-        scores[index] += window[scored_before:]
+    for (index, scored_before), found in zip(owners, _score_examples(runtime, examples), strict=True):
+        scores[index] += found[scored_before:]
     return scores
 
 
-def score_answers(runtime: Runtime, exchanges: Sequence[Exchange]) -> list[tuple[int, float]]:
-    """Each token of the answers, end tokens included, with its log p."""
-    encoded = [answers.encode(exchange, runtime.tokenizer, runtime.config) for exchange in exchanges]
-    found = _score_examples(runtime, [_Example([], inputs + labels[-1:]) for inputs, labels in encoded])
-    scored = (zip(labels, scores, strict=True) for (_, labels), scores in zip(encoded, found, strict=True))
-    return [(label, score) for one in scored for label, score in one if label != answers.NOT_LEARNT]
+def score_labels(runtime: Runtime, examples: Sequence[tuple[Ids, Ids, Ids]]) -> list[tuple[int, float]]:
+    """Each label that is learnt, with its log p. An example is a source, the decoder's inputs and its labels."""
+    found = _score_examples(runtime, [_Example(*one) for one in examples])
+    scored = (zip(labels, scores, strict=True) for (*_, labels), scores in zip(examples, found, strict=True))
+    return [(label, score) for one in scored for label, score in one if label != NOT_LEARNT]
 
 
 def perplexity(loss: float) -> float:
@@ -102,11 +112,11 @@ def perplexity(loss: float) -> float:
 
 
 def _warn_of_unknown(tokenizer: Tokenizer, sources: Sequence[str], targets: Sequence[str], first_line: int) -> None:
-    notices = Notices(tokenizer)
+    warnings = LineWarnings(tokenizer)
     for lines, is_source in ((sources, True), (targets, False)):
         texts = [normalise(line) for line in lines]
-        notices.check_input(itertools.count(first_line), texts, tokenizer.encode(texts, is_source), is_source)
-    notices.flush()
+        warnings.check_input(itertools.count(first_line), texts, tokenizer.encode(texts, is_source), is_source)
+    warnings.flush()
 
 
 def score_lines(
@@ -120,4 +130,5 @@ def score_lines(
         return score_pairs(runtime, sources, targets, prefix, first_line)
     require(not runtime.config.model.has_encoder, "A translation model scores a target given its source.", "Give one.")
     context = runtime.config.data.max_length
-    return score_texts(runtime, runtime.tokenizer.encode(targets), context, context // 2)
+    texts = encode_parts([("", target) for target in targets], runtime.tokenizer, runtime.config.data)
+    return score_texts(runtime, texts, context, context // 2)

@@ -8,13 +8,14 @@ import numpy as np
 
 from transformer_jax.config.fields import require
 from transformer_jax.data.answers import Exchange
-from transformer_jax.data.corpus import Example
-from transformer_jax.data.token_files import TokenFile
+from transformer_jax.data.corpus import Example, encode_parts, with_tails
+from transformer_jax.data.preparation import longest_input
+from transformer_jax.data.token_files import TokenFile, without_end
 from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
 from transformer_jax.evaluation.bleu import bleu_metric, choose_bleu_tokenizer, translation_scores  # noqa: F401
-from transformer_jax.evaluation.likelihood import perplexity, score_answers, score_texts
+from transformer_jax.evaluation.likelihood import perplexity, score_labels, score_texts
 
 
 def evaluate_translation(translator: Translator, rows: Sequence[Sequence[str]], choose: bool = False) -> dict[str, Any]:
@@ -30,15 +31,13 @@ def encode_documents(runtime: Runtime, examples: Iterable[Example]) -> tuple[lis
     tokenizer, texts, size = runtime.tokenizer, list[Ids](), 0
     for example in examples:
         if isinstance(example, TokenFile):
-            ids = np.concatenate(list(example.blocks(tokenizer)))
-            own = [
-                one[one != tokenizer.end_id].tolist() for one in np.split(ids, np.flatnonzero(ids == tokenizer.end_id))
-            ]
-            texts, size = texts + own, size + sum(len(tokenizer.decode(one).encode()) for one in own)
+            own = [without_end(ids, tokenizer).tolist() for ids in example.documents(tokenizer)]
+            texts += own
+            size += sum(len(tokenizer.decode(ids).encode()) for ids in own)
         elif not isinstance(example, Exchange):
-            parts = list(example)
-            texts.append([token for ids in tokenizer.encode(parts) for token in ids])
-            size += sum(len(part.encode()) for part in parts)
+            parts = list(with_tails(example))
+            texts.append([token for ids in encode_parts(parts, tokenizer, runtime.config.data) for token in ids])
+            size += sum(len(part.encode()) for _, part in parts)
     return texts, size
 
 
@@ -51,13 +50,17 @@ class Scored(NamedTuple):
     texts: list[Ids]
 
 
-def score_examples(runtime: Runtime, examples: Iterable[Example], context: int, stride: int) -> Scored:
-    """Of a question and its answer, only the answer counts."""
+def score_examples(
+    runtime: Runtime, examples: Iterable[Example], context: int, stride: int, limit: float = math.inf
+) -> Scored:
+    """Of a question and its answer, only the answer counts, and the record is one window of up to `limit` tokens."""
     kept = [one if isinstance(one, Exchange | TokenFile) else list(one) for one in examples]
     (texts, size), exchanges = encode_documents(runtime, kept), [one for one in kept if isinstance(one, Exchange)]
     require(any(texts) or exchanges, "There is no text to evaluate on.", "Give some.")
-    answers, scores = score_answers(runtime, exchanges), score_texts(runtime, texts, context, stride)
-    size += sum(len(x["content"].encode()) for one in exchanges for x in one.messages[1:] if x["role"] == "assistant")
+    limit = min(limit, longest_input(runtime.config))
+    labelled = [one for exchange in exchanges for one in exchange.encode(runtime.tokenizer, runtime.config, limit)]
+    answers = score_labels(runtime, [([], one.inputs, one.labels) for one in labelled])
+    scores, size = score_texts(runtime, texts, context, stride), size + sum(one.size for one in labelled)
     ids = np.concatenate([*texts, [token for token, _ in answers]]).astype(int)
     return Scored(ids, -np.concatenate([*scores, [score for _, score in answers]]), size, texts)
 
@@ -65,13 +68,13 @@ def score_examples(runtime: Runtime, examples: Iterable[Example], context: int, 
 def evaluate_text(runtime: Runtime, examples: Iterable[Example], context: int = 0, stride: int = 0) -> dict[str, Any]:
     """The loss in nats a token. By default the windows are as long as in training, and do not overlap."""
     runtime.require_encoder(False, "be evaluated on plain text")
-    context = context or runtime.config.data.max_length
-    scored = score_examples(runtime, examples, context, stride or context)
+    limit, context = context or math.inf, context or runtime.config.data.max_length
+    scored = score_examples(runtime, examples, context, stride or context, limit)
     nats, tokens = math.fsum(scored.nats), len(scored.ids)
     return {
         "loss": nats / tokens,
         "perplexity": perplexity(nats / tokens),
-        "bits_per_byte": nats / math.log(2) / scored.size,
+        "bits_per_byte": nats / math.log(2) / scored.size if scored.size else math.nan,
         "tokens": tokens,
         "context": context,
         "stride": stride or context,

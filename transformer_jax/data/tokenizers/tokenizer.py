@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import re
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -17,6 +18,15 @@ from transformer_jax.config import Config
 Ids = list[int]
 
 UNKNOWN_MARK = "⁇"  # Stands in the output for text that the tokenizer has no piece for.
+
+# A number that no text has by chance or by design. It tells a control token apart from a text that spells one.
+SECRET = f"{secrets.randbits(96):029}"
+CONTROL_MARK = re.compile(rf"<{SECRET}:(\d+)>")
+
+
+def control_mark(token: int) -> str:
+    """What stands for a control token in a text that `Tokenizer.encode_text` is given."""
+    return f"<{SECRET}:{token}>"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,7 +75,10 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str], source: bool = False) -> list[Ids]:
-        """Ids with no start or end token. `source` says that the text is for the encoder."""
+        """Ids with no start or end token. `source` says that the text is for the encoder.
+
+        As in Transformers, a text may spell a control token such as `</s>`. For data, `encode_text` is the safe way.
+        """
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
@@ -74,6 +87,32 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def piece(self, token: int) -> bytes:
         """What one id stands for. It may be only a part of a character."""
+
+    @property
+    def controls(self) -> dict[str, int]:
+        """The control tokens that `encode` finds in a text, by their spelling."""
+        return {}
+
+    def encode_text(self, texts: Sequence[str]) -> list[Ids]:
+        """Ids in which `</s>` is four characters like any others. Only a `control_mark` becomes a control token."""
+        return self.encode(texts)
+
+    def encode_continued(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
+        """The ids that a text has by itself, and those of what follows it. Together they decode to the joined text."""
+
+        def apart(rest: str) -> Ids:
+            # Many tokenizers put a space before a text. So it follows a character that does not join it.
+            for anchor in "0|":
+                head, whole = self.encode_text([anchor, anchor + rest])
+                if whole[: len(head)] == head and self.unknown_id not in head:
+                    return whole[len(head) :]
+            return self.encode_text([rest])[0]
+
+        heads, wholes = self.encode_text([a for a, _ in pairs]), self.encode_text([a + b for a, b in pairs])
+        return [
+            (head, whole[len(head) :] if whole[: len(head)] == head else apart(rest))
+            for (_, rest), head, whole in zip(pairs, heads, wholes, strict=True)
+        ]
 
     def spec(self) -> dict[str, Any]:
         ids = {"start_id": self.start_id, "end_id": self.end_id, "banned_ids": [*self.banned_ids]}
@@ -101,8 +140,9 @@ class Tokenizer(abc.ABC):
         return [x for x, ids in zip(characters, encoded, strict=True) if not self.stand_in_ids.isdisjoint(ids)]
 
     def _tidied(self, text: str) -> str:
-        for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're") * self.tidies_spaces:
-            text = text.replace(spaced, spaced.strip())
+        if self.tidies_spaces:
+            for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"):
+                text = text.replace(spaced, spaced.strip())
         return text
 
 
@@ -233,12 +273,34 @@ class HuggingFace(Tokenizer):
     kind = "tokenizers"
     file_names = ("tokenizer.json",)
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def _loaded(self) -> Any:
         tokenizer = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return self._loaded()
+
+    @functools.cached_property
+    def controls(self) -> dict[str, int]:
+        added, own = self._tokenizer.get_added_tokens_decoder(), (self.start_id, *self.end_ids)
+        return {one.content: token for token, one in added.items() if one.special or token in own}
+
+    @functools.cached_property
+    def _for_text(self) -> tuple[Any, dict[int, int]]:
+        """A copy that knows the control tokens by their marks alone, and the real id for that of each mark."""
+        copy, added = self._loaded(), self._tokenizer.get_added_tokens_decoder()
+        copy.encode_special_tokens = True
+        marks = {control_mark(token): token for token in self.controls.values()}
+        copy.add_tokens(
+            [
+                tokenizers.AddedToken(mark, lstrip=added[token].lstrip, rstrip=added[token].rstrip, normalized=False)
+                for mark, token in marks.items()
+            ]
+        )
+        return copy, {copy.token_to_id(mark): token for mark, token in marks.items()}
 
     @functools.cached_property
     def _byte_alphabet(self) -> dict[str, int]:
@@ -267,6 +329,19 @@ class HuggingFace(Tokenizer):
 
     def encode(self, texts: Sequence[str], source: bool = False) -> list[Ids]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(list(texts), add_special_tokens=False)]
+
+    def encode_text(self, texts: Sequence[str]) -> list[Ids]:
+        copy, real = self._for_text
+        spellings = {token: text for text, token in self.controls.items() if token != self.unknown_id and text[1:]}
+        unusual = real.keys() | spellings.keys()
+
+        def mended(token: int) -> Ids:
+            if token in spellings:  # Some vocabularies, as Unigram's, also have it as an ordinary piece.
+                return [x for _, ids in self.encode_continued([("0", x) for x in spellings[token]]) for x in ids]
+            return [real.get(token, token)]
+
+        encoded = (encoding.ids for encoding in copy.encode_batch(list(texts), add_special_tokens=False))
+        return [ids if unusual.isdisjoint(ids) else [x for token in ids for x in mended(token)] for ids in encoded]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         kept = [int(token) for token in ids if keep_special or token not in self.special_ids]

@@ -84,16 +84,15 @@ def _trained(sample: list[str], data: DataConfig, rules: dict[str, Any]) -> Sent
                 f"data.vocab_size={data.vocab_size} has no room for the characters of the corpus.",
                 f"Raise it to at least {needed[1]}.",
             ) from None
-        remedy = "Give it more text, or raise data.vocab_size." + " It must exceed 261 for a language model." * (
-            rules is _LOSSLESS
-        )
+        remedy = "Give it more text, or raise data.vocab_size."
+        if rules is _LOSSLESS:
+            remedy += " It must exceed 261 for a language model."
         raise UserError(f"SentencePiece could not learn from this corpus: {error}", remedy) from None
     return as_tokenizer(model.getvalue())
 
 
 def _for_translation(sample: list[str], data: DataConfig) -> SentencePiece:
-    if data.text_version == 1:
-        logger.warning("Under data.text_version=1 the tokenizer applies NFKC, which turns m² into m2. 2 keeps text.")
+    if data.text_version == 1:  # SentencePiece's own rules, which apply NFKC.
         return _trained(sample, data, {})
     if data.byte_fallback == "on":
         return _trained(sample, data, _EXACT | {"byte_fallback": True})
