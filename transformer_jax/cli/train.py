@@ -40,13 +40,14 @@ def run(flags: Flags) -> None:
 def _show_demo(workdir: str, reports: bool) -> None:
     from transformer_jax import api
     from transformer_jax.data.demo import demo_pairs
-    from transformer_jax.evaluation.reports import translation_scores
+    from transformer_jax.evaluation.bleu import translation_scores
 
     sources, references = zip(*demo_pairs("test"), strict=True)
     translations = api.load(workdir).translate(sources)
     if reports:
         print("Sentences of the synthetic grammar that were not trained on:\n")
         for source, translation, reference in zip(sources[:6], translations, references, strict=False):
-            print(f"  {source}\n  {translation}" + f"    (should be: {reference})" * (translation != reference) + "\n")
+            correction = "" if translation == reference else f"    (should be: {reference})"
+            print(f"  {source}\n  {translation}{correction}\n")
         bleu = translation_scores(translations, references, "13a")["bleu"]
         print(f"BLEU {bleu:.1f} on {len(sources)} unseen synthetic sentences.")

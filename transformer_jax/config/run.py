@@ -38,11 +38,11 @@ class DataConfig(Group):
     train_target: str = _file("train", "Their translations.")
     dev_source: str = _file("dev", "Dev sentences, on which the best checkpoint is chosen.")
     dev_target: str = _file("dev", "Their translations.")
-    test_source: str = _file("test", "Test sentences, on which a study is scored.")
+    test_source: str = _file("test", "Test sentences, on which a study is scored. What occurs there is not trained on.")
     test_target: str = _file("test", "Their translations.")
     train_text: str = _file("train", "Training text of a language model: files, folders, token files or answers.")
     dev_text: str = _file("dev", "Dev text of a language model.")
-    test_text: str = _file("test", "Test text, on which a study is scored.")
+    test_text: str = _file("test", "Test text, on which a study is scored. What occurs there is not trained on.")
     source_column: str = setting("", "Name or number (from 1) of a table's source column.")
     target_column: str = setting("", "Name or number (from 1) of a table's target or text column.")
     encoding: str = setting("utf-8", "Of files that have no byte-order mark.")
@@ -73,7 +73,9 @@ class DataConfig(Group):
     weights: str = setting(
         "", "Mixes the comma-separated parts of data.train_text by these shares of tokens, as in 3:1."
     )
-    keep_overlap: bool = setting(False, "Also train on the examples that occur in the dev or test set.")
+    keep_overlap: bool = setting(
+        False, "Also train on the examples that occur in the dev or test set. A pair goes by its source."
+    )
     halve_dev: bool = setting(
         False, "Use only the first half of the dev set. A study with no test set is scored on the other.", shared=True
     )

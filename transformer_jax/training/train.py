@@ -155,7 +155,9 @@ class _Job:
         logger.info(f"{count:,} parameters{of_them}, on {devices.described(self.devices)}.")
         if (trained := Trained(config)).masks:
             logger.info(f"{trained.count:,} of them are trained, and the others frozen.")
-        validation = Validation(config, setup, strategy, run.tokenizer, data.dev, data.dev_pairs, self.questions)
+        validation = Validation(
+            config, setup, strategy, run.tokenizer, data.dev, data.dev_pairs, self.questions, run.overrides or ()
+        )
         loop = Loop(config, self.folder, setup, strategy, data.train, validation, saver, self._stop)
         loop.run(strategy.from_global(state), record)
 

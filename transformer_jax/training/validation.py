@@ -1,6 +1,7 @@
 """Dev loss, dev BLEU and tasks, as training goes."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -14,8 +15,8 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
 from transformer_jax.evaluation import tasks
-from transformer_jax.evaluation.likelihood import perplexity
-from transformer_jax.evaluation.reports import bleu_metric
+from transformer_jax.evaluation.bleu import bleu_metric, choose_bleu_tokenizer
+from transformer_jax.evaluation.likelihood import perplexity, score_labels
 from transformer_jax.parallel.strategies import Strategy
 from transformer_jax.storage.description import Bundle
 from transformer_jax.training.programs import programs
@@ -31,7 +32,7 @@ def task_questions(config: Config) -> dict[str, list[Question]]:
 
 @dataclasses.dataclass
 class Validation:
-    """`parts` are the dev sets by label, and `pairs` the sentences to translate."""
+    """`parts` are the dev sets by label, `pairs` the sentences to translate, and `given` the user's own settings."""
 
     config: Config
     setup: StepSetup
@@ -40,8 +41,15 @@ class Validation:
     parts: dict[str, Rows]
     pairs: list[tuple[str, str]]
     questions: dict[str, list[Question]]
+    given: Container[str] = ()
 
     def __post_init__(self) -> None:
+        self._bleu_tokenizer: str = self.config.decode.bleu_tokenizer
+        if references := [reference for _, reference in self.pairs]:
+            is_given = "decode.bleu_tokenizer" in self.given or self.config.data.text_version < 3
+            self._bleu_tokenizer = choose_bleu_tokenizer(
+                references, self._bleu_tokenizer, is_given, "--decode.bleu_tokenizer"
+            )
         for questions in self.questions.values():
             tasks.require_fit(questions, self.tokenizer, self.config)
 
@@ -53,7 +61,7 @@ class Validation:
             scores |= {"dev_loss": nats / tokens, "dev_perplexity": perplexity(nats / tokens), "dev_tokens": tokens}
         if not (self.pairs or self.questions) or not np.isfinite(scores.get("dev_loss", 0)):
             return scores
-        runtime = self._runtime(model_parameters(parameters))
+        runtime = self._runtime(parameters)
         scores |= {name: tasks.accuracy(tasks.answer(runtime, own))["accuracy"] for name, own in self.questions.items()}
         return scores | {"dev_bleu": self._bleu(runtime)} if self.pairs else scores
 
@@ -62,10 +70,13 @@ class Validation:
         for batch in evaluation_batches(rows, self.config.batch_rows, self.setup.layout[strategy.local_shards]):
             _, (more_nats, more_tokens) = programs(self.setup, strategy).evaluate(parameters, strategy.put(batch))
             nats, tokens = nats + float(more_nats), tokens + int(more_tokens)
+        if too_long := rows.too_long():  # No row holds them, so each is scored by itself.
+            scored = score_labels(self._runtime(parameters), too_long)
+            nats, tokens = nats - sum(score for _, score in scored), tokens + len(scored)
         return nats, tokens
 
     def _runtime(self, parameters: Any) -> Runtime:
-        config = self.config.override({"decode.beam_size": 1})
+        config, parameters = self.config.override({"decode.beam_size": 1}), model_parameters(parameters)
         if config.parallel.group > 1:
             return Runtime(Bundle(config, self.tokenizer, parameters), self.strategy)
         return Runtime(
@@ -79,4 +90,4 @@ class Validation:
             self.tokenizer.decode(best[0][0]) if best else "" for best in Translator(runtime, options).search(sources)
         ]
         references = [reference for _, reference in self.pairs]
-        return bleu_metric(options.bleu_tokenizer).corpus_score(hypotheses, [references]).score
+        return bleu_metric(self._bleu_tokenizer).corpus_score(hypotheses, [references]).score

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import uuid
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from transformer_jax.config import Config
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.config.tree import setting_named
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
+from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, pairs_to_translate
 from transformer_jax.errors import UserError
 from transformer_jax.files import to_path, write_whole
 from transformer_jax.parallel.hosts import gather, on_leader
@@ -128,11 +127,4 @@ def prepare_data(run: Description, corpus: Corpus, folder: epath.Path) -> tuple[
     """Where the tokens are, and the dev pairs to translate."""
     config = run.config
     tokens = ensure_tokens(_cache_folder(config, folder), config, corpus, run.corpus, run.tokenizer)
-    if not config.model.has_encoder or "dev" not in corpus.splits:
-        return os.fspath(tokens), []
-
-    def fits(source: str) -> bool:
-        return len(run.tokenizer.encode([config.decode.prefix + source], source=True)[0]) < config.data.max_length
-
-    usable = (pair for pair in corpus.pairs("dev") if all(pair) and fits(pair[0]))
-    return os.fspath(tokens), list(itertools.islice(usable, config.train.bleu_sentences))
+    return os.fspath(tokens), pairs_to_translate(corpus, run.tokenizer, config)
