@@ -188,6 +188,7 @@ def test_compression_is_known_by_the_content_and_a_cut_off_file_is_refused(tmp_p
         ("a.txt", "a\n", " " * 999 + "\n", "characters of white space"),
         ("a.txt", "", "a" * 999 + "\n", "paragraph of more than"),
         ("a.tsv", "", "a\t" * 20_000 + "\n", "more than 16,384 columns"),
+        ("a.csv", "", "a," * 20_000 + "\n", "more than 16,384 columns"),
     ],
     ids=lambda value: value[:16],
 )

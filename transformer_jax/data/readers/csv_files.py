@@ -11,7 +11,7 @@ from typing import Any
 from transformer_jax.config import DataConfig
 from transformer_jax.data.readers.headers import has_known_names, is_header
 from transformer_jax.data.readers.tables import Row, Table, require_narrow
-from transformer_jax.data.readers.text import MAX_BLANK_LINES, MAX_LINE_CHARACTERS, flag
+from transformer_jax.data.readers.text import MAX_BLANK_LINES, MAX_LINE_CHARACTERS, MAX_WHOLE_CHARACTERS, flag
 from transformer_jax.errors import UserError
 
 _HEAD_ROWS, _QUOTE_LINES = 50, 10_000
@@ -28,11 +28,23 @@ def _reach(cells: list[str]) -> int:
     return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
+def _ahead(lines: Iterator[str], count: int) -> list[str]:
+    """The next `count` lines, or fewer if they are very long."""
+    taken, size = [], 0
+    for line in itertools.islice(lines, count):
+        taken.append(line)
+        size += len(line)
+        if size > MAX_WHOLE_CHARACTERS:
+            break
+    return taken
+
+
 def _parsed(name: str, lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     reader, start = csv.reader((line.replace("\r", " ") + "\n" for line in lines), strict=True, **dialect), first
     try:
         for cells in reader:
+            require_narrow(name, len(cells))
             yield start, cells
             start = first + reader.line_num
     except csv.Error as error:
@@ -71,7 +83,7 @@ def tsv_rows(name: str, lines: Iterator[str], options: DataConfig) -> Iterator[R
     number = 0
     for number, line in enumerate(lines, 1):
         if '"' in line:
-            ahead = [line, *itertools.islice(lines, _QUOTE_LINES)]
+            ahead = [line, *_ahead(lines, _QUOTE_LINES)]
             break
         yield number, line.split("\t")
     else:
@@ -116,7 +128,7 @@ def _dialect(name: str, head: list[str], quoting: int, columns: Collection[str],
 
 
 def csv_rows(name: str, lines: Iterator[str], options: DataConfig, columns: Collection[str]) -> Iterator[Row]:
-    head = list(itertools.islice(lines, _HEAD_ROWS))
+    head = _ahead(lines, _HEAD_ROWS)
     quoting = csv.QUOTE_NONE if options.quotes == "text" else csv.QUOTE_MINIMAL
     if head and (hint := re.fullmatch(r'sep=([^"\r])', head[0])):  # Excel's way to name the separator.
         return _parsed(name, itertools.chain(head[1:], lines), 2, delimiter=hint[1], quoting=quoting)
