@@ -101,7 +101,7 @@ def test_shifted_lines_are_refused_unless_the_user_insists(prepared, with_pairs,
     assert prepared(config.override({"data.allow_misaligned": True}))[0]["train"].target.count
 
 
-def test_misalignment_is_proven_by_a_shift_or_by_the_rest_of_the_corpus_and_by_nothing_else():
+def test_misalignment_is_proven_for_shifted_and_shuffled_sides_and_not_for_sorted_ones_or_summaries():
     rng = np.random.default_rng(0)
     source = np.ceil(rng.lognormal(2.7, 0.5, 3000))
     target = np.ceil(source * rng.lognormal(0.1, 0.2, 3000))
@@ -113,6 +113,7 @@ def test_misalignment_is_proven_by_a_shift_or_by_the_rest_of_the_corpus_and_by_n
     assert proven(source, np.roll(target, 7)) > 0.9
     assert proven(source, np.r_[target[:2000], target[2300:], target[:300]]) == pytest.approx(1 / 3, abs=0.04)
     assert proven(source, rng.permutation(target), dev=(source[:60], target[:60])) > 0.9
+    assert proven(source, target[::-1]) > 0.9
     for order in (np.arange(3000), source.argsort(), target.argsort(), (source + target).argsort()):
         assert proven(source[order], target[order], dev=(source, target)) == 0
     summaries = np.ceil(rng.lognormal(1.5, 0.4, 3000))

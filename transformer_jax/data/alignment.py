@@ -40,6 +40,14 @@ class _Stretches:
         self.spread = np.minimum(sides[0].std(1), sides[1].std(1))
         self.ratio = sides[1].mean(1) - sides[0].mean(1)
         self.correlation = self.correlation_at(0, self.starts)
+        # Where a corpus is sorted by length, the lengths in a stretch are too alike to say anything.
+        self.is_telling = self.spread > max(0.1, 0.6 * min(self._source.std(), self._target.std()))
+
+    def look_shuffled(self) -> bool:
+        """Whether the sides are as long and as varied as translations are, and yet unrelated throughout."""
+        a, b = self._source, self._target
+        are_alike = abs(a.mean() - b.mean()) < 0.3 and max(a.std(), b.std()) < 1.25 * min(a.std(), b.std())
+        return len(a) >= 2 * _STRETCH and are_alike and abs(self.correlation.mean()) < 0.15
 
     def _cut(self, side: np.ndarray, starts: np.ndarray) -> np.ndarray:
         return side.take(starts[:, None] + np.arange(self._size), mode="wrap")
@@ -51,8 +59,7 @@ class _Stretches:
 
 
 def _judge(own: _Stretches, translations: list[_Stretches]) -> Misalignment | None:
-    # Where a corpus is sorted by length, the lengths in a stretch are too alike to say anything.
-    suspect = (own.correlation < _UNRELATED) & (own.spread > 0.1)
+    suspect = (own.correlation < _UNRELATED) & own.is_telling
     if not suspect.any():
         return None
     starts, shifts = own.starts[suspect], [x for size in range(1, _LARGEST_SHIFT + 1) for x in (size, -size)]
@@ -61,6 +68,8 @@ def _judge(own: _Stretches, translations: list[_Stretches]) -> Misalignment | No
     if proven.any():
         shift = shifts[shifted[:, proven.argmax()].argmax()]
         evidence = f"and they do if each source takes the target {abs(shift)} {'after' if shift > 0 else 'before'} it"
+    elif own.look_shuffled():
+        proven, evidence = ~proven, "though both sides have sentences of the same lengths, as if one were shuffled"
     for other in translations:
         related = other.correlation > _RELATED
         is_as_varied = own.spread[suspect] > 0.7 * np.median(other.spread[related])
@@ -70,7 +79,7 @@ def _judge(own: _Stretches, translations: list[_Stretches]) -> Misalignment | No
 
 
 def misaligned(splits: dict[str, Lengths]) -> dict[str, Misalignment]:
-    """The evidence is a shift that mends a stretch, or that sentences of the same kind go together elsewhere."""
+    """The evidence is a shift that mends a stretch, sides that look shuffled, or like sentences that go together."""
     stretches = {name: _Stretches(*sides) for name, sides in splits.items() if len(sides[0]) >= _SHORTEST_STRETCH}
     translations = [one for one in stretches.values() if (one.correlation > _RELATED).mean() >= 0.2]
     return {name: found for name, own in stretches.items() if (found := _judge(own, translations))}
