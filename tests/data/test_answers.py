@@ -83,10 +83,16 @@ def test_turns_share_a_sequence_unless_the_template_rewrites_them():
     assert counts == dict.fromkeys(TEMPLATES, 1) | {"thinks in the last turn": 3}
 
 
-def test_an_invitation_that_the_finished_turn_lacks_is_not_learnt_from(learnt):
-    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
-    template += "{% if add_generation_prompt %}<|assistant|><|tool|>{% endif %}"
-    assert learnt({"messages": turns("a", "b")}, template) == [("<|user|>a</s><|assistant|>", "b</s>")]
+@pytest.mark.parametrize(
+    ("invited", "opened", "answer"), [("<|tool|>", "<s>", "b"), ("<a>", "</a>", "b"), ("((", "", "(")]
+)
+def test_an_invitation_that_the_finished_turn_lacks_is_not_learnt_from(learnt, invited, opened, answer):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ 'OPENED' * loop.index0 }}{{ m.content }}</s>{% endfor %}"
+    template = (
+        template.replace("OPENED", opened) + "{% if add_generation_prompt %}<|assistant|>" + invited + "{% endif %}"
+    )
+    found = learnt({"messages": turns("a", answer)}, template)
+    assert found == [("<|user|>a</s><|assistant|>", f"{opened}{answer}</s>")]
 
 
 def parts(text):

@@ -42,6 +42,7 @@ def read_data(flags: Flags) -> Any:
         "Give --source and --reference for a translation model, or --text or --task for a language model.",
     )
     from transformer_jax.data.corpus import examples
+    from transformer_jax.data.readers.formats import TABLE_KINDS, columns_for, kind_of
     from transformer_jax.data.readers.reader import expand
     from transformer_jax.data.token_files import is_token_file
 
@@ -52,6 +53,8 @@ def read_data(flags: Flags) -> Any:
     if sources:
         common.refuse_unused(flags, ["documents", "context", "stride"], "without --text")
         return reader.test_set(sources, references)
+    if all(kind_of(name, reader.options, columns_for(reader.options, "text")) in TABLE_KINDS for name in plain):
+        common.refuse_unused(flags, ["documents"], "on tables and token files")
     for_sources = [*flags.settings("decode"), *HANDLING, "batch_size", "model.precision"]
     common.refuse_unused(flags, for_sources, "without --source")
     return [one if isinstance(one, tuple) else list(one) for one in examples(reader, texts)]

@@ -12,7 +12,7 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.data.chat import Template, template_of
 from transformer_jax.data.messages import Messages
-from transformer_jax.data.tokenizers.tokenizer import CONTROL_MARK, SECRET, Ids, Tokenizer, started
+from transformer_jax.data.tokenizers.tokenizer import CONTROL_MARK, Ids, Tokenizer, started
 from transformer_jax.errors import UserError
 
 NOT_LEARNT = -1  # The label of a token that belongs to no answer.
@@ -116,18 +116,20 @@ def _chat_turns(exchange: Exchange, tokenizer: Tokenizer) -> Iterator[tuple[str,
 
 
 def _shared_start(one: str, other: str) -> int:
-    """How many characters two texts begin with alike, short of a control token that they differ in."""
+    """How many characters two texts begin with alike, short of a tag or a control token in which they differ."""
     length = next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-    return next((mark.start() for mark in CONTROL_MARK.finditer(one) if mark.start() < length < mark.end()), length)
+    unclosed = re.search(r"<[^<>\s]*\Z", one[:length])
+    return unclosed.start() if unclosed else length
 
 
 def _cut_apart(template: Template, history: Messages, question: str, whole: str) -> tuple[str, str]:
     """The question and the answer, where the finished conversation does not begin with the invitation to answer."""
-    shared = _shared_start(question, whole)
+    # The answer's own text begins where that of another answer would.
+    start = _shared_start(whole, template([*history, {"role": "assistant", "content": "\ufdd0"}], False))
+    shared = min(start, _shared_start(question, whole))
     if shared >= len(template(history, False).rstrip()):  # Only the invitation differs, as by an opened `<think>`.
         return whole[:shared], whole[shared:]
-    # The history differs, as when a system message moves to the last turn. The answer begins where another would.
-    start = _shared_start(whole, template([*history, {"role": "assistant", "content": f"\ufdd0{SECRET}"}], False))
+    # The history differs, as when a system message moves to the last turn.
     return question, whole[start if question[-1:].isspace() else len(whole[:start].rstrip()) :]
 
 

@@ -1,5 +1,6 @@
 """Scores of a model on a whole test set."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ from transformer_jax.data.token_files import TokenFile, without_end
 from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator
-from transformer_jax.evaluation.bleu import bleu_metric, choose_bleu_tokenizer, translation_scores  # noqa: F401
+from transformer_jax.evaluation.bleu import choose_bleu_tokenizer, translation_scores
 from transformer_jax.evaluation.likelihood import perplexity, score_labels, score_texts
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate_translation(translator: Translator, rows: Sequence[Sequence[str]], choose: bool = False) -> dict[str, Any]:
@@ -71,10 +74,12 @@ def evaluate_text(runtime: Runtime, examples: Iterable[Example], context: int = 
     limit, context = context or math.inf, context or runtime.config.data.max_length
     scored = score_examples(runtime, examples, context, stride or context, limit)
     nats, tokens = math.fsum(scored.nats), len(scored.ids)
+    if unknown := int((scored.ids == runtime.tokenizer.unknown_id).sum()):
+        logger.warning(f"{unknown:,} tokens are unknown. Their text is not scored, so there are no bits per byte.")
     return {
         "loss": nats / tokens,
         "perplexity": perplexity(nats / tokens),
-        "bits_per_byte": nats / math.log(2) / scored.size if scored.size else math.nan,
+        "bits_per_byte": nats / math.log(2) / scored.size if scored.size and not unknown else math.nan,
         "tokens": tokens,
         "context": context,
         "stride": stride or context,
