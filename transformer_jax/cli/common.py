@@ -82,9 +82,6 @@ def refuse_unused(flags: Flags, names: Iterable[str], reason: str) -> None:
         logger.warning(f"--{name} has no effect {reason}.")
 
 
-warn_of_unused = refuse_unused
-
-
 def files(*specs: str | None) -> list[list[str]]:
     """The files behind each flag. A mistake in one shows before a model is loaded."""
     from transformer_jax.data.readers.reader import expand

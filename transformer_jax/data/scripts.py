@@ -1,12 +1,9 @@
 """What depends on the script of a text: where its sentences end, how long it is, and how BLEU should cut it."""
 
 import collections
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-
-logger = logging.getLogger(__name__)
 
 # As the Unicode names of their letters begin. None of them puts spaces between words.
 _KANA, _OTHER_UNSPACED = ("HIRAGANA", "KATAKANA"), ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
@@ -31,14 +28,6 @@ def suited_bleu_tokenizer(references: Iterable[str], configured: str = "13a") ->
     if han + kana + others <= 0.25 * letters.total():
         return configured
     return "zh" if kana + others < 0.1 * han else "char"
-
-
-def advise_bleu_tokenizer(references: Iterable[str], configured: str, option: str) -> None:
-    if (suited := suited_bleu_tokenizer(references, configured)) != configured:
-        logger.warning(
-            f"The references have no spaces between words, so BLEU with the tokenizer {configured} means little. "
-            f"Give {option}={suited}."
-        )
 
 
 def split_sentences(line: str, language: str = "en") -> list[str]:

@@ -53,6 +53,3 @@ class LineWarnings:
         if text_size(translation) < 0.5 * text_size(source) and (not translation or text_size(source) >= 20):
             details = f", {len(translation)} characters for {len(source)}."
             self.add(line, "the translation is far shorter than its source", details)
-
-
-Notices = LineWarnings
