@@ -133,7 +133,7 @@ def test_t5_keeps_every_sentence_of_a_line_as_beam_search_in_transformers_does()
     lines = [f"translate English to {language}: {line}" for line in lines for language in ("German", "French")]
     theirs, tokenizer = peer("google-t5/t5-small", translates=True)
     outputs = theirs.generate(**tokenizer(lines, return_tensors="pt", padding=True), num_beams=4, max_new_tokens=60)
-    translations = transformer_jax.load("google-t5/t5-small").translate(lines)
+    translations = transformer_jax.load("google-t5/t5-small").translate(lines, split_sentences=False)
     assert translations == tokenizer.batch_decode(outputs, skip_special_tokens=True)
     assert all(word in translations[0] for word in ("neun", "Brot", "Karten"))
 

@@ -119,8 +119,8 @@ def _choose(config: ModelConfig) -> tuple[str, Settings]:
         with contextlib.suppress(UserError):  # Its nearest config.json is not even valid.
             tried[kind] = _settings(kind, variant)
     require(tried, "No Hugging Face family can have this model's sizes.", "Use --format=native.")
-    # A family that has the model's components, and lacks only a setting of one, is nearer than one that has not.
-    kind = min(tried, key=lambda kind: (sum(x.startswith("model.") for x in tried[kind][1]), len(tried[kind][1])))
+    # A family that lacks a setting of the model's MLP is nearer than one that has another MLP.
+    kind = min(tried, key=lambda kind: (f"model.mlp={config.mlp}" in tried[kind][1], len(tried[kind][1])))
     settings, obstacles = tried[kind]
     if obstacles:
         raise UserError(
