@@ -83,11 +83,11 @@ def _phrase(rng: random.Random, noun: Noun, case: str) -> tuple[str, str, bool]:
     plural = determiner in _NUMBERS
     if plural:
         article, ending = _NUMBERS[determiner], "en" if case == "dative" else "e"
-        word = noun.plural + "n" * (case == "dative" and not noun.plural.endswith("n"))
+        word = f"{noun.plural}n" if case == "dative" and not noun.plural.endswith("n") else noun.plural
     else:
         (article, ending), word = _DECLENSION[determiner, case][noun.gender], noun.singular
     adjectives = rng.sample(list(_ADJECTIVES), rng.randint(0, 1))
-    english = [determiner, *adjectives, noun.english + "s" * plural]
+    english = [determiner, *adjectives, f"{noun.english}s" if plural else noun.english]
     return " ".join(english), " ".join([article, *(_ADJECTIVES[a] + ending for a in adjectives), word]), plural
 
 

@@ -71,7 +71,7 @@ def fetch(corpus: str, directory: str) -> list[str]:
     first = next(iter(download.checksums))
     folder = next((place for place in places if _present(place, first)), places[-1])
     missing = [name for name in download.checksums if not _present(folder, name)]
-    listed = ", ".join(missing[:6]) + f" and {len(missing) - 6} more" * (len(missing) > 6)
+    listed = ", ".join(missing[:6]) + (f" and {len(missing) - 6} more" if len(missing) > 6 else "")
     remedy = f"Put {listed} from {download.url} into {folder}, or name their folder with --data.dir."
     if missing and is_remote(folder):
         raise UserError(f"{folder} lacks files of {corpus}.", remedy)

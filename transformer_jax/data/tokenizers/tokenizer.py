@@ -289,6 +289,11 @@ class HuggingFace(Tokenizer):
         return {one.content: token for token, one in added.items() if one.special or token in own}
 
     @functools.cached_property
+    def _spellings(self) -> dict[int, str]:
+        """Of the control tokens that can be spelt with other pieces."""
+        return {token: text for text, token in self.controls.items() if token != self.unknown_id and len(text) > 1}
+
+    @functools.cached_property
     def _for_text(self) -> tuple[Any, dict[int, int]]:
         """A copy that knows the control tokens by their marks alone, and the real id for that of each mark."""
         copy, added = self._loaded(), self._tokenizer.get_added_tokens_decoder()
@@ -332,8 +337,7 @@ class HuggingFace(Tokenizer):
 
     def encode_text(self, texts: Sequence[str]) -> list[Ids]:
         copy, real = self._for_text
-        spellings = {token: text for text, token in self.controls.items() if token != self.unknown_id and text[1:]}
-        unusual = real.keys() | spellings.keys()
+        spellings = self._spellings
 
         def mended(token: int) -> Ids:
             if token in spellings:  # Some vocabularies, as Unigram's, also have it as an ordinary piece.
@@ -341,7 +345,12 @@ class HuggingFace(Tokenizer):
             return [real.get(token, token)]
 
         encoded = (encoding.ids for encoding in copy.encode_batch(list(texts), add_special_tokens=False))
-        return [ids if unusual.isdisjoint(ids) else [x for token in ids for x in mended(token)] for ids in encoded]
+        return [
+            ids
+            if real.keys().isdisjoint(ids) and spellings.keys().isdisjoint(ids)
+            else [x for y in ids for x in mended(y)]
+            for ids in encoded
+        ]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         kept = [int(token) for token in ids if keep_special or token not in self.special_ids]
