@@ -79,7 +79,7 @@ def linear(p, x):
 
 def norm(c, p, x):
     if c.norm == "rms":
-        return x / np.sqrt((x**2).mean(-1, keepdims=True) + c.norm_epsilon) * p["scale"]
+        return rms(c, x) * p["scale"]
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + c.norm_epsilon) * p["scale"] + p.get(
         "bias", 0
     )
@@ -119,8 +119,69 @@ def heads_of(c, p, x, memory, tokens, first):
         yield (rotary(c, q), rotary(c, k), v) if own else (q, k, v)
 
 
+def rms(c, x):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + c.norm_epsilon)
+
+
+def convolution(p, x):
+    return np.array([sum(w * one for w, one in zip(p["weights"][::-1], x[t::-1], strict=False)) for t in range(len(x))])
+
+
+def convolved(p, x, name):
+    own = p[f"{name}_convolution"]
+    return FUNCTIONS["silu"](convolution(own, linear(p[name], x)) + own.get("bias", 0))
+
+
+def steps_and_decays(p, x):
+    steps = np.log1p(np.exp(linear(p["step"], x) + p["bias"]))
+    return steps, np.exp(-np.exp(p["log_rate"]) * steps)
+
+
+def gated_deltanet(c, p, x):
+    q, k, v = (convolved(p, x, name).reshape(len(x), c.num_heads, -1) for name in ("query", "key", "value"))
+    q, k = (one / np.sqrt((one**2).sum(-1, keepdims=True) + 1e-6) for one in (q, k))
+    beta = sigmoid(linear(p["beta"], x)) * (2 if c.settings["gated_deltanet.negative_eigenvalues"] else 1)
+    alpha, y, width = steps_and_decays(p["decay"], x)[1], np.zeros_like(v), k.shape[2]
+    for h in range(c.num_heads):
+        state = np.zeros((v.shape[2], width))
+        for t in range(len(x)):
+            state = state @ (alpha[t, h] * (np.eye(width) - beta[t, h] * np.outer(k[t, h], k[t, h])))
+            state += beta[t, h] * np.outer(v[t, h], k[t, h])
+            y[t, h] = state @ q[t, h] / math.sqrt(width)
+    return (rms(c, y) * p["norm"]["scale"]).reshape(len(x), -1) * FUNCTIONS["silu"](linear(p["gate"], x))
+
+
+def mamba2(c, p, x):
+    """In its form as masked attention."""
+    q, k, v = (convolved(p, x, name) for name in ("query", "key", "value"))
+    (steps, alpha), v = steps_and_decays(p["decay"], x), v.reshape(len(x), c.num_heads, -1)
+    y = p["skip"][:, None] * v
+    for i, j in zip(*np.tril_indices(len(x)), strict=True):
+        y[i] += (q[i] @ k[j] * alpha[j + 1 : i + 1].prod(0) * steps[j])[:, None] * v[j]
+    return rms(c, y.reshape(len(x), -1) * FUNCTIONS["silu"](linear(p["gate"], x))) * p["norm"]["scale"]
+
+
+def short_conv(c, p, x):
+    mixed = convolution(p["convolution"], linear(p["key"], x) * linear(p["value"], x))
+    return linear(p["query"], x) * (mixed + p["convolution"].get("bias", 0))
+
+
+MIXERS = {"gated_deltanet": gated_deltanet, "mamba2": mamba2, "short_conv": short_conv}
+
+
+def differences(c, p, x, weights, layer):
+    (q1, k1, q2, k2), start, half = p["lambdas"], 0.8 - 0.6 * math.exp(-0.3 * layer), c.num_heads // 2
+    values = np.split(linear(p["value"], x), groups := c.num_kv_heads or c.num_heads, axis=1)
+    own = [np.hstack([values[head * groups // c.num_heads] for head in (i, i + half)]) for i in range(half)]
+    strength = math.exp(q1 @ k1) - math.exp(q2 @ k2) + start
+    return [(1 - start) * rms(c, (weights[i] - strength * weights[i + half]) @ own[i]) for i in range(half)]
+
+
 def attention(c, p, x, memory, causal, table, tokens, first):
     own, heads = memory is None, []
+    if own and c.attention in MIXERS:
+        return linear(p["output"], MIXERS[c.attention](c, p, x))
+    is_differential = own and c.attention == "differential"
     for head, (q, k, v) in enumerate(heads_of(c, p, x, memory, tokens, first)):
         usual = (8 / q.shape[1] if c.mup_width else 1 / math.sqrt(q.shape[1])) if c.attention_scale else 1
         scores = q @ k.T * (own and c.settings.get("dot_product.score_scale") or usual)  # noqa: RUF021
@@ -131,10 +192,11 @@ def attention(c, p, x, memory, causal, table, tokens, first):
             elif c.positions in BIASES:
                 scores[i, j] += BIASES[c.positions](c, table, head, i, j, causal)
         sink = np.exp(p["sink"][head]) if "sink" in p else 0
+        v = np.eye(len(v)) if is_differential else v  # So that the head's weights come out.
         heads.append(np.exp(scores) / (np.exp(scores).sum(1, keepdims=True) + sink) @ v)
         if "output_gate" in p:
             heads[-1] *= np.split(sigmoid(linear(p["output_gate"], x)), c.num_heads, axis=1)[head]
-    return linear(p["output"], np.concatenate(heads, axis=1))
+    return linear(p["output"], np.hstack(differences(c, p, x, heads, first["layer"]) if is_differential else heads))
 
 
 def dense(c, p, x):
@@ -172,7 +234,7 @@ def at_layer(c, index):
 def layer_parameters(whole, p, index):
     """Layers with parameters of the same shapes are stored together, in the order in which their kinds first occur."""
     layers = [at_layer(whole, number) for number in range(index + 1)]
-    kinds = [(c.d_ff, c.norm, c.activation in GATED) for c in layers]
+    kinds = [(c.d_ff, c.norm, c.activation in GATED, c.attention) for c in layers]
     group = list(dict.fromkeys(kinds)).index(kinds[index])
     return select(p[f"layers_{group}" if group else "layers"], kinds[:index].count(kinds[index]))
 
@@ -189,12 +251,15 @@ def stack(whole, parameters, name, tokens, memory=None):
     for index in range(depth):
         c, layer = at_layer(whole, index), layer_parameters(whole, p, index)
         inputs.append(x)
+        first["layer"] = index
         if c.block == "skips" and depth - 1 - index < index:
             x = x + layer["skip"] * inputs[depth - 1 - index]
         for group in [sublayers] if c.block == "parallel_residual" else [[one] for one in sublayers]:
             total = x if c.residual else 0
             for one in group:
                 y = x if c.norm_placement == "post" else norm(c, layer[f"{one}_norm"], x)
+                if c.block == "canon" and one != "cross_attention":
+                    y = y + convolution(layer[f"{one}_canon"], y)
                 if one == "feed_forward":
                     y = {"dense": dense, "moe": experts}[c.mlp](c, layer[one], y)
                 else:

@@ -13,7 +13,7 @@ from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import flatten
 from transformer_jax.ops import experts
 from transformer_jax.parallel.strategies import choose_strategy
-from transformer_jax.training.step import state_shapes
+from transformer_jax.training.state import state_shapes
 
 MESH = {"parallel.strategy": "mesh", "parallel.experts": 2}
 

@@ -84,3 +84,8 @@ def test_a_setting_that_no_component_reads_leaves_the_program_as_it_is():
         return program_digest(config_with(mlp="narrow", decoder_layers=1, **changes).model)
 
     assert digest() == digest(d_ff=8) != digest(position_base=9.0)
+
+
+def test_the_products_of_an_objectives_own_head_count():
+    plain, with_head = config_with(), config_with().override({"train.objective": "multi_token"})
+    assert flops_per_token(with_head) - flops_per_token(plain) == 6 * 16 * (16 + 23)

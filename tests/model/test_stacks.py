@@ -53,6 +53,11 @@ def _ideas():
         def feed_forward(self, x, context):
             return with_running_sum(x, context, lambda x: components.Block.feed_forward(self, jnp.sin(x), context))
 
+    @components.register("block", "bare")
+    class Bare(nn.Module):
+        def __call__(self, x, context):
+            return jnp.tanh(x)
+
     @components.register("stack", "summing")
     class SummingStack(nn.Module):
         config: object
@@ -132,3 +137,10 @@ def test_an_adapter_in_a_stack_is_merged_too():
 def test_a_stack_that_cannot_be_met_is_refused(changes, message):
     with pytest.raises(UserError, match=message):
         count_parameters(language(stack="summing", **changes))
+
+
+@pytest.mark.parametrize("block", ["bare", pytest.param("bare/sequential", marks=pytest.mark.slow)])
+def test_a_block_without_parameters_runs_scanned_or_not(block):
+    plain, scanned = (language(block=block, norm_placement="post", scan_layers=scan) for scan in (False, True))
+    parameters = random_parameters(plain)
+    np.testing.assert_allclose(logits(scanned, parameters), logits(plain, parameters), atol=1e-5)

@@ -12,12 +12,12 @@ pytestmark = pytest.mark.peers
 IDS = [2, 5, 0, 11, 6, 6, 17, 4, 21, 9]
 
 
-def traced(**changes):
+def traced(ids=IDS, **changes):
     """The parameters of each layer, and what it recorded. Under post-norm, its attention reads the layer's input."""
     config = small_model(**{"encoder_layers": 0, "positions": "none", "biases": False} | changes)
     variables = to_variables(random_parameters(config), config)
     run = jax.jit(
-        lambda v: Transformer(config).apply(v, Sequences.from_lists([IDS]), mutable=["intermediates", "losses"])
+        lambda v: Transformer(config).apply(v, Sequences.from_lists([ids]), mutable=["intermediates", "losses"])
     )
     sown = jax.device_get(run(variables)[1])
     return variables["params"]["decoder"], sown["intermediates"]["decoder"], sown.get("losses")
@@ -108,3 +108,103 @@ def test_the_balancing_loss_is_mixtrals_for_each_chosen_expert():
     logits = tensor(sown["layer_1"]["feed_forward"]["routing"][0][0]).log()
     ours = losses["decoder"]["layer_1"]["feed_forward"]["balance"][0].mean()
     assert ours > 1.01 and 2 * ours == pytest.approx(float(load_balancing_loss_func((logits,), 5, 2)), rel=1e-5)
+
+
+def mixed(attention, layer=0, **changes):
+    """A mixer's parameters, input and output, on a text of several chunks."""
+    ids = np.random.default_rng(0).integers(23, size=75).tolist()
+    parameters, sown, _ = traced(ids, attention=attention, decoder_layers=layer + 1, **changes)
+    x = sown[f"layer_{layer - 1}"]["output"][0] if layer else sown["input"][0]
+    return parameters[f"layer_{layer}"]["self_attention"], tensor(x), sown[f"layer_{layer}"]["self_attention_update"][0]
+
+
+def matrices(own, *names):
+    return np.concatenate([own[name]["kernel"].T for name in names])
+
+
+def filters(own, *names):
+    return np.concatenate([own[f"{name}_convolution"]["weights"].T for name in names])[:, None]
+
+
+def assert_same_output(found, expected):
+    assert abs(found).mean() > 0.1
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-4, rtol=0)
+
+
+DELTA_SIZES = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "rms_norm_eps": 1e-5}
+DELTA_SIZES |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+DELTA_SIZES |= {"linear_key_head_dim": 16, "linear_value_head_dim": 6}
+
+
+def delta_weights(own):
+    decay = {"A_log": own["decay"]["log_rate"], "dt_bias": own["decay"]["bias"]}
+    return decay | {"conv1d.weight": filters(own, "query", "key", "value")}
+
+
+def test_gated_deltanet_is_that_of_qwen3_next():
+    from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+    own, x, found = mixed("gated_deltanet", d_k=16, d_v=6)
+
+    def head_by_head(*parts):
+        return np.concatenate([part["kernel"].T.reshape(4, -1, 16) for part in parts], axis=1).reshape(-1, 16)
+
+    weights = delta_weights(own) | {"norm.weight": own["norm"]["scale"], "out_proj.weight": matrices(own, "output")}
+    weights["in_proj_qkvz.weight"] = head_by_head(own["query"], own["key"], own["value"], own["gate"])
+    weights["in_proj_ba.weight"] = head_by_head(own["beta"], own["decay"]["step"])
+    assert_same_output(found, copy(qwen.Qwen3NextGatedDeltaNet(qwen.Qwen3NextConfig(**DELTA_SIZES), 0), weights)(x))
+
+
+def test_gated_deltanet_with_negative_eigenvalues_is_that_of_olmo_hybrid():
+    from transformers.models.olmo_hybrid import modeling_olmo_hybrid as olmo
+
+    own, x, found = mixed("gated_deltanet", d_k=16, d_v=6, settings={"gated_deltanet.negative_eigenvalues": True})
+    names = "query", "key", "value", "beta", "gate", "output"
+    weights = delta_weights(own) | {f"{name[0]}_proj.weight": matrices(own, name) for name in names}
+    weights |= {"a_proj.weight": matrices(own["decay"], "step"), "o_norm.weight": own["norm"]["scale"]}
+    config = olmo.OlmoHybridConfig(**DELTA_SIZES, linear_allow_neg_eigval=True)
+    assert_same_output(found, copy(olmo.OlmoHybridGatedDeltaNet(config, 0), weights)(x))
+
+
+def test_mamba2_is_that_of_transformers():
+    from transformers.models.mamba2 import modeling_mamba2 as mamba
+
+    own, x, found = mixed("mamba2", settings={"mamba2.state_size": 16})
+    convolved = "value", "key", "query"
+    weights = {
+        "in_proj.weight": np.concatenate([matrices(own, "gate", *convolved), matrices(own["decay"], "step")]),
+        "conv1d.weight": filters(own, *convolved),
+        "conv1d.bias": np.concatenate([own[f"{name}_convolution"]["bias"] for name in convolved]),
+        "A_log": own["decay"]["log_rate"],
+        "dt_bias": own["decay"]["bias"],
+        "D": own["skip"],
+        "norm.weight": own["norm"]["scale"],
+        "out_proj.weight": matrices(own, "output"),
+    }
+    config = mamba.Mamba2Config(hidden_size=16, num_heads=4, head_dim=8, state_size=16, n_groups=1, chunk_size=32)
+    assert_same_output(found, copy(mamba.Mamba2Mixer(config, 0), weights)(x))
+
+
+def test_the_short_convolution_is_that_of_lfm2():
+    from transformers.models.lfm2 import modeling_lfm2 as lfm2
+
+    own, x, found = mixed("short_conv")
+    weights = {"in_proj.weight": matrices(own, "key", "query", "value"), "out_proj.weight": matrices(own, "output")}
+    weights["conv.weight"] = own["convolution"]["weights"].T[:, None]
+    assert_same_output(found, copy(lfm2.Lfm2ShortConv(lfm2.Lfm2Config(hidden_size=16), 0), weights)(x))
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_differential_attention_is_that_of_diffllama(kv_heads):
+    import torch
+    from transformers.models.diffllama import modeling_diffllama as diffllama
+
+    own, x, found = mixed("differential", 1, positions="rotary", sinusoid_layout="split", num_kv_heads=kv_heads)
+    weights = {f"{name[0]}_proj.weight": matrices(own, name) for name in ("query", "key", "value", "output")}
+    weights |= dict(zip(["lambda_q1", "lambda_k1", "lambda_q2", "lambda_k2"], own["lambdas"], strict=True))
+    config = diffllama.DiffLlamaConfig(
+        hidden_size=16, num_attention_heads=4, num_key_value_heads=kv_heads, attn_implementation="eager"
+    )
+    angles = diffllama.DiffLlamaRotaryEmbedding(config)(x, torch.arange(75)[None])
+    attention = copy(diffllama.DiffLlamaAttention(config, 1), weights)
+    assert_same_output(found, attention(x, angles, torch.full((1, 1, 75, 75), -torch.inf).triu(1))[0])

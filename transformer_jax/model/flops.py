@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from transformer_jax.config import Config, ModelConfig, registry
 from transformer_jax.model.inputs import Sequences
+from transformer_jax.model.objective import blank_inputs, init_objective, weighted_loss
 from transformer_jax.model.parameters import (
     declarations,
     flatten,
@@ -23,7 +24,7 @@ from transformer_jax.model.transformer import Transformer
 
 
 def _multiply_adds(jaxpr: Any) -> int:
-    """Of the matrix products and convolutions in a traced program. A loop of unknown length counts once."""
+    """Of a traced program's products, triangular solves and convolutions. A loop of unknown length counts once."""
     total = 0
     for equation in jaxpr.eqns:
         name, given = equation.primitive.name, equation.params
@@ -31,6 +32,8 @@ def _multiply_adds(jaxpr: Any) -> int:
             numbers = given.get("dimension_numbers") or given["ragged_dot_dimension_numbers"].dot_dimension_numbers
             summed = math.prod(equation.invars[0].aval.shape[axis] for axis in numbers[0][0])
             total += equation.outvars[0].aval.size * summed
+        elif name == "triangular_solve":
+            total += equation.outvars[0].aval.size * equation.invars[0].aval.shape[-1] // 2
         elif name == "conv_general_dilated":
             kernel = equation.invars[1].aval
             total += equation.outvars[0].aval.size * kernel.size // kernel.shape[given["dimension_numbers"].rhs_spec[0]]
@@ -59,13 +62,32 @@ def _flops_per_token(model: ModelConfig, length: int) -> int:
     return 6 * _multiply_adds(_traced_forward(model, length, training=False).jaxpr) // length
 
 
+@functools.cache
+def _objective_flops(config: Config) -> int:
+    """What a plugin's objective costs a token beyond the one product with the output matrix."""
+    if not registry.find("objective", config.train.objective).plugin:
+        return 0
+
+    def gradients(own: Any) -> Any:
+        inputs = blank_inputs(config)
+
+        def loss(own: Any, hidden: Any, output: Any) -> Any:
+            return weighted_loss(config, own, **inputs | {"hidden": hidden, "output": output})[0]
+
+        return jax.grad(loss, (0, 1, 2))(own, inputs["hidden"], inputs["output"])
+
+    shapes = jax.eval_shape(lambda: init_objective(config, 0).get("objective", {}))
+    whole = 2 * _multiply_adds(jax.make_jaxpr(gradients)(shapes).jaxpr) // config.data.max_length
+    return max(0, whole - 6 * config.model.d_model * config.model.vocab_size)
+
+
 def flops_per_token(config: Config) -> int:
     """Of training on one target token and as much source, in full rows (Chowdhery et al. 2022, appendix B).
 
     The products are counted in the traced model, so any component counts as what it computes. A multiply-add is two
     operations, and the backward pass costs twice the forward. Recomputation does not count.
     """
-    return _flops_per_token(config.model, config.data.max_length)
+    return _flops_per_token(config.model, config.data.max_length) + _objective_flops(config)
 
 
 def program_digest(model: ModelConfig, length: int = 64) -> str:
@@ -76,4 +98,4 @@ def program_digest(model: ModelConfig, length: int = 64) -> str:
     return hashlib.sha256(repr([texts, flatten(declarations(model))]).encode()).hexdigest()
 
 
-registry.ON_REDEFINITION.append(_flops_per_token.cache_clear)
+registry.ON_REDEFINITION += [_flops_per_token.cache_clear, _objective_flops.cache_clear]

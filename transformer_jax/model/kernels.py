@@ -21,6 +21,8 @@ def kernel_obstacle(config: ModelConfig, platform: str) -> str | None:
             return "it has no model.attention_dropout"
         if acts_by("bias", layer):
             return f"it cannot add the bias of model.positions={layer.positions}"
+        if needed == "gpu" and layer.attention == "differential":
+            return "the values of model.attention=differential are wider than its keys"
         if needed == "gpu" and (layer.key_size != layer.value_size or layer.key_size % 8 or layer.key_size > 128):
             return "it needs model.d_k = model.d_v, a multiple of 8 up to 128"
     return None

@@ -179,7 +179,7 @@ class Pass:
             own = jax.tree.map(lambda a: a[: repeats * period].reshape(repeats, period, *a.shape[1:]), own)
 
         def first_period() -> Any:
-            variables = {"params": module.variables["params"].get("layers", {})}
+            variables = {"params": module.variables.get("params", {}).get("layers", {})}
             variables, first = jax.tree.map(operator.itemgetter(0), (variables, own))
             kind, config = (_Period, module.config) if period > 1 else (Layer, module.config.layer(0))
             return kind(config, module.causal, parent=None).apply(variables, (x, {}), first, shared)

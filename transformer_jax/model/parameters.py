@@ -77,7 +77,11 @@ def stack_info(config: ModelConfig, stack: str) -> LayerInfo:
 @functools.cache
 def layer_groups(config: ModelConfig, stack: str) -> dict[str, list[int]]:
     """The numbers of the layers that are stored together, since their parameters are declared alike."""
-    kinds = [_traced(_all_like(layer))[0][stack].get("layers") for layer in config.layers] if config.patterns else [0]
+    kinds = (
+        [_traced(_all_like(layer))[0].get(stack, {}).get("layers") for layer in config.layers]
+        if config.patterns
+        else [0]
+    )
     groups: dict[int, list[int]] = {}
     for number in range(depths(config)[stack]):
         groups.setdefault(kinds.index(kinds[number % len(kinds)]), []).append(number)
@@ -89,9 +93,9 @@ def _assembled(config: ModelConfig, make: Callable[[ModelConfig], Parameters], j
     make = functools.cache(make)
     stored = dict(make(quick_to_trace(config)))
     for stack in depths(config) if config.patterns or not config.can_scan else ():
-        stored[stack] = {name: part for name, part in stored[stack].items() if not name.startswith("layer")}
+        stored[stack] = {name: part for name, part in stored.get(stack, {}).items() if not name.startswith("layer")}
         for name, numbers in layer_groups(config, stack).items():
-            wholes = [make(_all_like(config.layer(number)))[stack].get("layers", {}) for number in numbers]
+            wholes = [make(_all_like(config.layer(number))).get(stack, {}).get("layers", {}) for number in numbers]
             stored[stack][name] = jax.tree.map(functools.partial(join, numbers), *wholes)
     return stored
 

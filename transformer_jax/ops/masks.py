@@ -1,5 +1,6 @@
 """Which keys a query may see. Masks come from segments and positions, never from token ids."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 
@@ -30,3 +31,9 @@ def window_mask(
 ) -> Bool[Array, "batch 1 q k"]:
     """Keys fewer than `window` places from the query."""
     return abs(distances(query_positions, key_positions)) < window
+
+
+def document_starts(segments: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
+    """The tokens at which a recurrence must forget. A row's first token is none: it goes on from the given state."""
+    before = jnp.concatenate([segments[:, :1], segments[:, :-1]], axis=1)
+    return (segments != before) & (segments > 0)
