@@ -102,7 +102,7 @@ def cache(subject: Subject) -> str:
     config = subject.config.override({"model.scan_layers": False}).model
     if not can_cache(config):
         return "it keeps none, so decoding reads all tokens again at each step. That is right, but slow."
-    errors = drift.drift(Transformer(config), to_variables(subject.parameters, config))
+    errors = drift.drift(Transformer(config), to_variables(subject.parameters, config), length=LENGTH)
     if (wrong := np.flatnonzero(~(errors <= TOLERANCE))).size:
         where = f"step {wrong[0]} after the prompt" if wrong[0] else "the prompt"
         raise Failure(f"cached decoding drifts from the full forward pass, by {errors[wrong[0]]:.2g} at {where}.")

@@ -1,10 +1,13 @@
-"""What a metric must do for a study to score with it and to resample it, and what a tracker must have."""
+"""What a metric must do for a study to score with it and to resample it, and what a probe and a tracker must have."""
 
 import math
 
 import numpy as np
 
 from transformer_jax.checks.subject import Failure, Subject
+from transformer_jax.config import preset
+from transformer_jax.data.probes import Probe
+from transformer_jax.evaluation.probes import chance
 from transformer_jax.evaluation.statistics import metric_named
 
 _TRANSLATIONS = ("Ein Hund läuft .", "Eine Katze", "")  # A weak model may write nothing.
@@ -30,6 +33,27 @@ def finite(subject: Subject) -> str:
 def independence(subject: Subject) -> str:
     if not np.array_equal(_counts(subject), _counts(subject, order=-1)):
         raise Failure("A sentence's counts change with the sentences before it, so they cannot be resampled.")
+    return ""
+
+
+def _probe(subject: Subject) -> Probe:
+    own = {name: value for name, value in subject.settings.items() if name in subject.component.settings}
+    return Probe(preset("probe").override({"data.probe": subject.component.name} | own))
+
+
+def probe_examples(subject: Subject) -> str:
+    probe = _probe(subject)
+    for number in range(100):
+        probe.example("train", 0, number, probe.config.data.max_length)
+    return f"chance is {chance(probe.examples('dev')):.3f}."
+
+
+def probe_seed(subject: Subject) -> str:
+    first, again = ([np.stack(one).tobytes() for one in _probe(subject).examples("dev", count=100)] for _ in range(2))
+    if first != again:
+        raise Failure("one seed gives different examples. Draw all random numbers from `rng`.")
+    if len(set(first)) < 0.9 * len(first):
+        raise Failure(f"only {len(set(first))} of {len(first)} examples differ, so the test set would be trained on.")
     return ""
 
 

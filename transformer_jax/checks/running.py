@@ -32,6 +32,7 @@ PROPERTIES: dict[str, dict[str, Property]] = dict.fromkeys(registry.MODEL_KINDS,
     "optimizer": {"descent": training.descent, "rate": training.rate, "same on two devices": training.shared_optimizer},
     "schedule": {"rates": training.schedule},
     "metric": {"finite score": metrics.finite, "independent sentences": metrics.independence},
+    "probe": {"examples": metrics.probe_examples, "seed": metrics.probe_seed},
     "tracker": {"interface": metrics.tracker_interface},
 }
 

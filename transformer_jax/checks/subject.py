@@ -42,15 +42,16 @@ def packed(*rows: list[list[int]]) -> Sequences:
 
 class Subject:
     def __init__(self, component: registry.Component, settings: Mapping[str, Any]) -> None:
-        self.component, self._settings = component, settings
+        self.component, self.settings = component, settings
 
     @functools.cached_property
     def config(self) -> Config:
         kind, name = self.component.kind, self.component.name
-        choice = {} if kind == "metric" else {f"{'model' if kind in registry.MODEL_KINDS else 'train'}.{kind}": name}
+        group = "model" if kind in registry.MODEL_KINDS else "train"
+        choice = {} if kind in ("metric", "probe") else {f"{group}.{kind}": name}
 
         def with_changes(changes: dict[str, Any]) -> Config:
-            return resolve(Config().override(_SMALL | changes | dict(self._settings) | choice).without_strays()).config
+            return resolve(Config().override(_SMALL | changes | dict(self.settings) | choice).without_strays()).config
 
         # Rotary positions show more mistakes in a cache, if the attention takes them.
         rotary = with_changes({"model.positions": "rotary"})

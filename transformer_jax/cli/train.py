@@ -35,6 +35,21 @@ def run(flags: Flags) -> None:
     api.train(config, flags.workdir)
     if config.data.corpus == "demo" and config.model.has_encoder:
         _show_demo(flags.workdir, reports)
+    if config.data.probe:
+        _show_probe(flags.workdir, reports)
+
+
+def _show_probe(workdir: str, reports: bool) -> None:
+    from transformer_jax.data.preparation import longest_input
+    from transformer_jax.decoding.runtime import Runtime
+    from transformer_jax.evaluation.probes import evaluate_probe
+    from transformer_jax.loading.models import load_bundle
+
+    runtime = Runtime(load_bundle(workdir, allow_changed_plugins=True))
+    trained = runtime.config.data.max_length
+    for length in (trained, 5 * trained):
+        if length <= longest_input(runtime.config) and (found := evaluate_probe(runtime, {}, length)) and reports:
+            print(f"Accuracy {found['accuracy']:.3f} at length {length}, where chance is {found['chance']:.3f}.")
 
 
 def _show_demo(workdir: str, reports: bool) -> None:

@@ -1,9 +1,8 @@
 """Frozen, validated settings."""
 
 from transformer_jax.config.model import ModelConfig
-from transformer_jax.config.presets import preset
 from transformer_jax.config.run import DataConfig, DecodeConfig, ParallelConfig, TrainConfig
-from transformer_jax.config.tree import Config
+from transformer_jax.config.tree import Config, preset
 from transformer_jax.errors import UserError
 
 __all__ = [

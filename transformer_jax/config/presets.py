@@ -1,10 +1,6 @@
 """Named starting points. Each is a set of changes to the defaults, which are the paper's base model and recipe."""
 
-import dataclasses
 from typing import Any
-
-from transformer_jax.config.tree import Config
-from transformer_jax.errors import UserError, suggest
 
 Preset = dict[str, dict[str, Any]]
 
@@ -90,6 +86,31 @@ _GPT2: Preset = {
         "log_every": 10, "eval_every": 1000, "checkpoint_every": 1000,
     },
 }
+
+# A tiny language model on a synthetic task.
+_PROBE: Preset = {
+    "model": {
+        "encoder_layers": 0, "decoder_layers": 2, "d_model": 64, "d_ff": 64, "num_heads": 2, "positions": "rotary",
+        "sinusoid_layout": "split", "norm": "rms", "norm_placement": "pre", "biases": False, "dropout": 0.0,
+    },
+    "data": {"probe": "recall", "vocab_size": 128, "max_length": 24},
+    "train": {
+        "steps": 1000, "batch_tokens": 1536, "optimizer": "muon", "learning_rate": 0.004, "schedule": "wsd",
+        "warmup_steps": 50, "label_smoothing": 0.0, "log_every": 50, "eval_every": 250, "checkpoint_every": 250,
+    },
+}
+_PROBE_SIZES: dict[str, dict[str, Any]] = {
+    "recall": {
+        "model.decoder_layers": 2, "model.d_model": 64, "data.vocab_size": 128, "data.max_length": 24,
+        "train.batch_tokens": 1536, "train.steps": 1000, "train.learning_rate": 0.004,
+    },
+    "parity": {
+        "model.decoder_layers": 1, "model.d_model": 32, "data.vocab_size": 8, "data.max_length": 40,
+        "train.batch_tokens": 1280,
+    },
+    "copy": {"data.vocab_size": 32, "data.max_length": 32},
+    "hops": {"model.decoder_layers": 3, "data.vocab_size": 32},
+}
 # fmt: on
 
 
@@ -135,6 +156,7 @@ PRESETS: dict[str, Preset] = {
     "shakespeare": _SHAKESPEARE,
     "modern": _modern(3),
     **{f"modern-{layers}": _modern(layers) for layers in (4, 6, 10, 18, 34)},
+    "probe": _PROBE,
     "gpt2": _GPT2,
     "gpt3-125m": _gpt3(12, 768, 12, 256, 6e-4),
     "gpt3-350m": _gpt3(24, 1024, 16, 256, 3e-4),
@@ -148,8 +170,6 @@ PRESETS: dict[str, Preset] = {
 }
 
 
-def preset(name: str) -> Config:
-    """The config that `--preset=NAME` starts from."""
-    if name not in PRESETS:
-        raise UserError(f"There is no preset {name!r}.", suggest(name, PRESETS))
-    return dataclasses.replace(Config.from_dict(PRESETS[name]), preset=name)
+def sizes_for_probe(name: str) -> dict[str, Any]:
+    """What the preset `probe` changes for one probe. A plugin's gets the sizes of recall."""
+    return _PROBE_SIZES["recall"] | _PROBE_SIZES.get(name, {})

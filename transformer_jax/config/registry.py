@@ -20,7 +20,7 @@ Code = TypeVar("Code", bound=Callable[..., Any])
 
 MODEL_KINDS = ("attention", "mlp", "activation", "norm", "positions", "block", "stack", "adapter")
 TRAIN_KINDS = ("optimizer", "schedule", "objective")
-KINDS = (*MODEL_KINDS, *TRAIN_KINDS, "metric", "tracker")
+KINDS = (*MODEL_KINDS, *TRAIN_KINDS, "probe", "metric", "tracker")
 _AFFECTS = {"adapter": Affects.TRAINING, "metric": Affects.SCORES, "tracker": Affects.NOTHING}
 _GROUP_NAMES = ("model", "data", "train", "decode", "parallel", "components")
 _NEVER_SETTINGS = ("config", "learning_rate")

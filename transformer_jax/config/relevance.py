@@ -26,6 +26,10 @@ def idle_settings(config: Config) -> dict[str, str]:
         idle |= dict.fromkeys(["muon.decay", "muon.cautious", "adamw.cautious"], "train.weight_decay is 0")
     if not config.train.tasks:
         idle["train.task_limit"] = "train.tasks names no task"
+    if config.data.probe:
+        used = ("data.probe", "data.vocab_size", "data.max_length", "data.corpus", "data.text_version")
+        unused = [name for name, field in FIELDS.items() if name.startswith("data.") and not field.local]
+        idle |= {name: "a probe reads no text" for name in unused if name not in used}
     if config.data.tokenizer_from:
         idle |= dict.fromkeys(["data.tokenizer", "data.vocab_size"], "data.tokenizer_from gives the tokenizer")
     if config.data.tokenizer_from or config.train.init_from or not config.model.has_encoder:

@@ -5,8 +5,17 @@ from typing import Any, NamedTuple
 
 from transformer_jax.config import migrations, registry
 from transformer_jax.config.fields import Affects, require
-from transformer_jax.config.presets import PRESETS, preset
-from transformer_jax.config.tree import FIELDS, Config, current_defaults, describe, differences, dotted, setting_named
+from transformer_jax.config.presets import PRESETS
+from transformer_jax.config.tree import (
+    FIELDS,
+    Config,
+    current_defaults,
+    describe,
+    differences,
+    dotted,
+    preset,
+    setting_named,
+)
 from transformer_jax.errors import UserError
 
 # A preset's rate is for training from scratch, and would wipe out what a large pretrained model knows.
@@ -39,7 +48,10 @@ class Resolved:
 
 def overrides_of(asked: Config) -> dict[str, Any]:
     """What was set by name, and whatever else differs from the preset."""
-    changed = differences(preset(asked.preset) if asked.preset else Config(), asked)
+    start = preset(asked.preset) if asked.preset else Config()
+    if asked.preset == "probe":  # It has other sizes for each probe.
+        start = start.override({"data.probe": asked.data.probe})
+    changed = differences(start, asked)
     return {name: value for name, value in asked.flat().items() if name in asked.explicit or name in changed}
 
 
@@ -112,10 +124,11 @@ def _refuse_strays(config: Config) -> None:
         owner = next(one for one in registry.every() if flag in one.settings)
         if not owner.plugin and config.flat().get(flag) in (None, owner.settings[flag].default):
             continue  # It comes along when one config's `flat()` overrides another.
-        group = "model" if owner.kind in registry.MODEL_KINDS else "train"
+        groups = dict.fromkeys(registry.MODEL_KINDS, "model") | {"probe": "data"}
+        field = "train.trackers" if owner.kind == "tracker" else f"{groups.get(owner.kind, 'train')}.{owner.kind}"
         raise UserError(
             f"{flag} is a setting of the {owner.kind} {owner.name}, which is not in use.",
-            f"Add --{group}.{owner.kind}{'s' * (owner.kind == 'tracker')}={owner.name}, or leave the setting out.",
+            f"Add --{field}={owner.name}, or leave the setting out.",
         )
 
 

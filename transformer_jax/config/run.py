@@ -80,6 +80,9 @@ class DataConfig(Group):
         False, "Use only the first half of the dev set. A study with no test set is scored on the other.", shared=True
     )
     allow_misaligned: bool = _incidental(False, "Train on a corpus although its two sides look misaligned.")
+    probe: str = setting(
+        "", "A synthetic task to train on in place of text: recall, parity, copy, hops, or a plugin's."
+    )
 
     @property
     def shares(self) -> list[float]:
@@ -102,7 +105,7 @@ class TrainConfig(Group):
     """The recipe. The defaults are the paper's."""
 
     flag_prefix = "train."
-    kinds = (*registry.TRAIN_KINDS, "metric", "tracker")
+    kinds = (*registry.TRAIN_KINDS, "probe", "metric", "tracker")
 
     steps: int = setting(
         100_000, "Updates in all. Raise it to extend a finished run.", Affects.STOPPING, low=1, traced=True

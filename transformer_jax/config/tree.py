@@ -8,6 +8,7 @@ from transformer_jax.config import registry
 from transformer_jax.config.fields import Setting, require
 from transformer_jax.config.group import Group
 from transformer_jax.config.model import ModelConfig
+from transformer_jax.config.presets import PRESETS, sizes_for_probe
 from transformer_jax.config.run import FILE_FIELDS, DataConfig, DecodeConfig, ParallelConfig, TrainConfig
 from transformer_jax.errors import UserError, suggest
 
@@ -45,13 +46,23 @@ class Config:
             f"data.max_length={self.data.max_length} exceeds model.max_positions={self.model.max_positions}.",
             "Lower the first or raise the second.",
         )
+        if self.data.probe:
+            registry.find("probe", self.data.probe, "data.probe")
+            cause = f"data.probe={self.data.probe} is a task for a language model, and this one has an encoder."
+            require(not self.model.has_encoder, cause, "Use --preset=probe, or set model.encoder_layers=0.")
+            texts = [f"data.{name}" for name in (*FILE_FIELDS, "tokenizer_from") if getattr(self.data, name)]
+            texts += [] if self.data.corpus == "files" else ["data.corpus"]
+            cause = f"data.probe={self.data.probe} makes its own examples, and {' and '.join(texts)} is set too."
+            require(not texts, cause, "Leave out one of the two.")
 
     def override(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with some fields changed. Text is parsed as it would be in a flag."""
         values = {name: parse_value(name, value) for name, value in changes.items()}
-        # Files named for training replace the preset's corpus as a whole, its dev and test sets too.
-        if any(values.get(f"data.{name}") for name in FILE_FIELDS if name.startswith("train")):
+        # Files named for training, or a probe, replace the preset's corpus as a whole, its dev and test sets too.
+        if any(values.get(f"data.{name}") for name in ("train_source", "train_target", "train_text", "probe")):
             values.setdefault("data.corpus", "files")
+        if self.preset == "probe" and values.get("data.probe", self.data.probe) != self.data.probe:
+            values = {n: x for n, x in sizes_for_probe(values["data.probe"]).items() if n not in self.explicit} | values
         return self._with(self.flat() | values, self.explicit | set(changes))
 
     def _with(self, values: dict[str, Any], explicit: frozenset[str]) -> "Config":
@@ -70,7 +81,8 @@ class Config:
         return dotted(self.to_dict())
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        own = dict(self.model.settings + self.train.settings)
+        own = {flag: one.default for probe in self._probe() for flag, one in probe.settings.items()}
+        own |= dict(self.model.settings + self.train.settings)
         return {group: getattr(self, group).to_dict() for group in GROUPS} | ({"components": own} if own else {})
 
     @classmethod
@@ -83,9 +95,12 @@ class Config:
         """The inverse of `flat`."""
         return dataclasses.replace(cls().override(values), explicit=frozenset())
 
+    def _probe(self) -> list[registry.Component]:
+        return [registry.find("probe", self.data.probe)] if self.data.probe else []
+
     def components(self) -> list[registry.Component]:
         """Those that the model and the recipe are made of."""
-        return self.model.components() + self.train.components()
+        return self.model.components() + self.train.components() + self._probe()
 
     def stray_settings(self) -> list[str]:
         """The settings that it holds of components that it does not use."""
@@ -121,6 +136,13 @@ class Config:
     def batch_rows(self) -> int:
         """Packed rows in one update. The number of devices has no say in it."""
         return max(1, self.train.batch_tokens // self.data.max_length)
+
+
+def preset(name: str) -> Config:
+    """The config that `--preset=NAME` starts from."""
+    if name not in PRESETS:
+        raise UserError(f"There is no preset {name!r}.", suggest(name, PRESETS))
+    return dataclasses.replace(Config.from_dict(PRESETS[name]), preset=name)
 
 
 def dotted(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from transformer_jax.config.migrations import FORMAT_VERSION, defaults_of, store
 from transformer_jax.config.presets import PRESETS
 from transformer_jax.config.resolving import Resolved
 from transformer_jax.config.tree import current_defaults
+from transformer_jax.data.tokenizers.numbers import Numbers
 from transformer_jax.data.tokenizers.tokenizer import KINDS, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json, write_json, write_whole
@@ -111,7 +112,7 @@ def _reading(folder: epath.Path) -> Iterator[dict[str, Any]]:
 def read_tokenizer_of(folder: epath.Path) -> Tokenizer:
     with _reading(folder) as content:
         spec = content["tokenizer"]
-        kind = KINDS[spec["kind"]]
+        kind = (KINDS | {Numbers.kind: Numbers})[spec["kind"]]
         files = {name: (folder / name).read_bytes() for name in kind.file_names}
         ids = spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]), tuple(spec.get("other_end_ids", ()))
         tokenizer = kind(files, *ids, spec.get("tidies_spaces", False), spec.get("passed_on", {}))

@@ -17,6 +17,7 @@ from etils import epath
 from transformer_jax.config import Config
 from transformer_jax.data.batching import prefetch
 from transformer_jax.data.mixture import Mixture
+from transformer_jax.data.probes import Probe
 from transformer_jax.errors import Diverged, Stopped
 from transformer_jax.model.flops import flops_per_token
 from transformer_jax.parallel.chips import chip_of
@@ -115,7 +116,7 @@ class Loop:
     folder: epath.Path
     setup: StepSetup
     strategy: Strategy
-    data: Mixture
+    data: Mixture | Probe
     validate: Validation
     saver: Saver
     stop: threading.Event

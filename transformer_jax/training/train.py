@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import tempfile
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from etils import epath
@@ -14,6 +14,7 @@ from transformer_jax.config.resolving import overrides_of, resolve
 from transformer_jax.data.cache import open_cache, parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.mixture import Mixture
+from transformer_jax.data.probes import Probe
 from transformer_jax.data.rows import Rows, rows_of
 from transformer_jax.data.task_files import Question
 from transformer_jax.data.tokenizers.tokenizer import start_id
@@ -117,17 +118,20 @@ class _Job:
         data = self._prepare(run, corpus, saver)
         self._loop(run, fit_step(run.config, strategy), strategy, data, saver, state, record)
 
-    def _claim(self, config: Config) -> tuple[list[Corpus], Saver]:
+    def _claim(self, config: Config) -> tuple[list[Corpus | None], Saver]:
         """Finds the corpus, which only the leader's list holds, and only then takes the folder."""
         check_mesh(config, len(self.devices))
-        scratch, found = self.stack.enter_context(tempfile.TemporaryDirectory()), list[Corpus]()
-        on_leader(lambda: found.append(find_corpus(config, scratch)))
+        scratch, found = self.stack.enter_context(tempfile.TemporaryDirectory()), list[Corpus | None]()
+        on_leader(lambda: found.append(None if config.data.probe else find_corpus(config, scratch)))
         self.stack.enter_context(workdir.claimed(self.folder))
         return found, Saver(self.folder, config.train)
 
-    def _prepare(self, run: Description, corpus: list[Corpus], saver: Saver) -> "_Data":
+    def _prepare(self, run: Description, corpus: list[Corpus | None], saver: Saver) -> "_Data":
         on_leader(saver.clear_leftovers)
-        tokens, dev_pairs = on_leader(lambda: workdir.prepare_data(run, corpus[0], self.folder))
+        if run.config.data.probe:
+            self._stop, probe = self.stack.enter_context(stop_requests()), Probe(run.config)
+            return _Data(probe, {"": probe.dev_rows()}, [])
+        tokens, dev_pairs = on_leader(lambda: workdir.prepare_data(run, cast(Corpus, corpus[0]), self.folder))
         splits, length = open_cache(to_path(tokens)), run.config.data.max_length
         self._stop = self.stack.enter_context(stop_requests())
         log_summary(splits, length)
@@ -164,7 +168,7 @@ class _Job:
 
 @dataclasses.dataclass
 class _Data:
-    train: Mixture
+    train: Mixture | Probe
     dev: dict[str, Rows]
     dev_pairs: list[tuple[str, str]]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from transformer_jax.config import Config
 from transformer_jax.data.batching import evaluation_batches
+from transformer_jax.data.probes import Probe
 from transformer_jax.data.rows import Rows
 from transformer_jax.data.task_files import Question, named_tasks, read_task
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
@@ -17,6 +18,7 @@ from transformer_jax.decoding.translation import Translator, encode_sources
 from transformer_jax.evaluation import tasks
 from transformer_jax.evaluation.bleu import bleu_metric, choose_bleu_tokenizer
 from transformer_jax.evaluation.likelihood import perplexity, score_labels
+from transformer_jax.evaluation.probes import right_answers
 from transformer_jax.parallel.strategies import Strategy
 from transformer_jax.storage.description import Bundle
 from transformer_jax.training.programs import programs
@@ -44,6 +46,7 @@ class Validation:
     given: Container[str] = ()
 
     def __post_init__(self) -> None:
+        self._examples = Probe(self.config).examples("dev") if self.config.data.probe else []
         self._bleu_tokenizer: str = self.config.decode.bleu_tokenizer
         if references := [reference for _, reference in self.pairs]:
             is_given = "decode.bleu_tokenizer" in self.given or self.config.data.text_version < 3
@@ -59,9 +62,12 @@ class Validation:
         if sums:
             nats, tokens = map(sum, zip(*sums.values(), strict=True))
             scores |= {"dev_loss": nats / tokens, "dev_perplexity": perplexity(nats / tokens), "dev_tokens": tokens}
-        if not (self.pairs or self.questions) or not np.isfinite(scores.get("dev_loss", 0)):
+        if not (self.pairs or self.questions or self._examples) or not np.isfinite(scores.get("dev_loss", 0)):
             return scores
         runtime = self._runtime(parameters)
+        if self._examples:
+            right, asked = right_answers(runtime, self._examples).sum(0)
+            scores["dev_accuracy"] = float(right / asked)
         scores |= {name: tasks.accuracy(tasks.answer(runtime, own))["accuracy"] for name, own in self.questions.items()}
         return scores | {"dev_bleu": self._bleu(runtime)} if self.pairs else scores
 

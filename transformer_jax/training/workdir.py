@@ -10,10 +10,12 @@ import jax
 from etils import epath
 
 from transformer_jax.config import Config
+from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.config.tree import setting_named
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, pairs_to_translate
+from transformer_jax.data.tokenizers.numbers import Numbers
 from transformer_jax.errors import UserError
 from transformer_jax.files import to_path, write_whole
 from transformer_jax.parallel.hosts import gather, on_leader
@@ -101,8 +103,8 @@ def keep_choices(saved: Description, run: Description, folder: epath.Path) -> No
         dataclasses.replace(saved, config=chosen, overrides=overrides).write(folder)
 
 
-def require_same_corpus(run: Description, corpus: Corpus, folder: epath.Path) -> None:
-    now = corpus.fingerprints()
+def require_same_corpus(run: Description, corpus: Corpus | None, folder: epath.Path) -> None:
+    now = corpus.fingerprints() if corpus else {}
     if changed := sorted(field for field in now | run.corpus if now.get(field) != run.corpus.get(field)):
         raise UserError(
             f"The text behind {', '.join(changed)} is not what {folder} was trained on.",
@@ -114,11 +116,18 @@ def _cache_folder(config: Config, folder: epath.Path) -> epath.Path:
     return to_path(config.data.cache_dir) if config.data.cache_dir else folder / "cache"
 
 
-def begun(asked: Config, start: Start | None, bundle: Bundle | None, corpus: Corpus, folder: epath.Path) -> Description:
-    """A new run, with the tokenizer that it is given or else one of its own."""
-    fingerprints = corpus.fingerprints()
-    tokenizer = given_tokenizer(asked, bundle)
-    tokenizer = tokenizer or ensure_tokenizer(_cache_folder(asked, folder), asked, corpus, fingerprints)
+def begun(
+    asked: Config, start: Start | None, bundle: Bundle | None, corpus: Corpus | None, folder: epath.Path
+) -> Description:
+    """A new run, with the tokenizer that it is given or else one of its own. A probe has no `corpus`."""
+    fingerprints, tokenizer = corpus.fingerprints() if corpus else {}, given_tokenizer(asked, bundle)
+    if corpus is None:
+        cause = f"{asked.train.init_from} was not trained on a probe with data.vocab_size={asked.data.vocab_size}."
+        numbers = Numbers.below(asked.data.vocab_size)
+        require(not tokenizer or tokenizer.files == numbers.files, cause, "Leave out train.init_from.")
+        tokenizer = numbers
+    elif tokenizer is None:
+        tokenizer = ensure_tokenizer(_cache_folder(asked, folder), asked, corpus, fingerprints)
     resolved = resolve(asked, pieces=tokenizer.size, start=start)
     return with_present_code(Description("run", tokenizer=tokenizer, corpus=fingerprints, **vars(resolved)), 0, folder)
 

@@ -26,13 +26,16 @@ def _figure(rows: Rows, panels: dict[str, list[str]], styles: dict[str, dict[str
 
 
 def _curves(rows: Rows, names: set[str]) -> Figure | None:
-    panels = {"Loss (nats a token)": ["loss", "dev_loss"], "Dev BLEU": ["dev_bleu"], "Learning rate": ["learning_rate"]}
+    panels = {"Loss (nats a token)": ["loss", "dev_loss"], "Dev BLEU": ["dev_bleu"]}
+    panels |= {"Dev accuracy": ["dev_accuracy"], "Learning rate": ["learning_rate"]}
     # Matplotlib reads $...$ as mathematics.
     panels |= {name.replace("$", r"\$"): [name] for name in sorted(names) if "/" in name}
     if not (panels := {title: own for title, own in panels.items() if own[0] in names}):
         return None
     shown = [name for own in panels.values() for name in own]
-    figure = _figure(rows, panels, {name: {"label": name, "marker": "o" * name.startswith("dev")} for name in shown})
+    figure = _figure(
+        rows, panels, {name: {"label": name, "marker": "o" if name.startswith("dev") else ""} for name in shown}
+    )
     figure.axes[0].legend(frameon=False)
     return figure
 

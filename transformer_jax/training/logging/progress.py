@@ -23,6 +23,7 @@ class ProgressReport:
 
     def dev(self, row: Row) -> None:
         told = [f"dev loss {row['dev_loss']:.4f}, perplexity {row['dev_perplexity']:.2f}"] if "dev_loss" in row else []
+        told += [f"accuracy {row['dev_accuracy']:.3f}"] if "dev_accuracy" in row else []
         told += [f"BLEU {row['dev_bleu']:.2f} (greedy)"] if "dev_bleu" in row else []
         told += [f"{name} {value:.4f}" for name, value in row.items() if "/" in name]
         logger.info(f"Step {row['step']}: {', '.join(told)}")

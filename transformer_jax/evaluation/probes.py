@@ -1,0 +1,53 @@
+"""A model's accuracy on the answer tokens of a probe."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from transformer_jax.config.fields import require
+from transformer_jax.data.probes import EXAMPLES, Example, Probe
+from transformer_jax.data.tokenizers.numbers import Numbers
+from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.evaluation.likelihood import require_context
+from transformer_jax.evaluation.predictions import predict
+
+
+def right_answers(runtime: Runtime, examples: Sequence[Example]) -> np.ndarray:
+    """For each example, how many of its answers are the model's likeliest token, and how many it has."""
+    predictions = predict(runtime, [tokens.tolist() for tokens, _ in examples])
+    return np.array(
+        [
+            [(answers == found).sum(), (answers >= 0).sum()]
+            for (_, answers), found in zip(examples, predictions, strict=True)
+        ]
+    )
+
+
+def chance(examples: Sequence[Example]) -> float:
+    """The accuracy of a guess that does not look at the input: any answer, or the commonest if some are commoner."""
+    answers = np.concatenate([answers[answers >= 0] for _, answers in examples])
+    counts = np.unique(answers, return_counts=True)[1]
+    is_uneven = len(counts) > 1 and stats.chisquare(counts).pvalue < 1e-4
+    return float(counts.max() / counts.sum()) if is_uneven else 1 / len(counts)
+
+
+def evaluate_probe(
+    runtime: Runtime, settings: dict[str, Any], length: int = 0, count: int = EXAMPLES
+) -> dict[str, Any]:
+    """On fresh test examples. `settings` name the probe, as `data.probe`, and may change its own."""
+    cause = "This model was trained on text, so a probe's numbers mean nothing to it."
+    require(isinstance(runtime.tokenizer, Numbers), cause, "Train one with --preset=probe.")
+    config, length = runtime.config.override(settings), length or runtime.config.data.max_length
+    for name in config.stray_settings():
+        require(name not in settings, f"{name} is no setting of the probe {config.data.probe}.", "Leave it out.")
+    require_context(config, length)
+    examples = Probe(config.override({"data.vocab_size": runtime.tokenizer.size})).examples("test", length, count)
+    right, asked = right_answers(runtime, examples).sum(0)
+    # Wilson's 95% interval. The answers of one example may stand or fall together, so only the examples are counted.
+    accuracy, z2 = float(right / asked), stats.norm.ppf(0.975) ** 2 / len(examples)
+    middle, spread = accuracy + z2 / 2, np.sqrt(z2 * accuracy * (1 - accuracy) + z2**2 / 4)
+    low, high = (float(np.clip((middle + side * spread) / (1 + z2), 0, 1)) for side in (-1, 1))
+    found = {"accuracy": accuracy, "low": low, "high": high, "chance": chance(examples)}
+    return found | {"examples": len(examples), "length": length}
