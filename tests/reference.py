@@ -1,5 +1,6 @@
 """The papers' equations in float64 NumPy, one sentence and one head at a time. It shares no code with the product."""
 
+import itertools
 import math
 import types
 
@@ -123,13 +124,16 @@ def rms(c, x):
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + c.norm_epsilon)
 
 
-def convolution(p, x):
-    return np.array([sum(w * one for w, one in zip(p["weights"][::-1], x[t::-1], strict=False)) for t in range(len(x))])
+def convolution(p, x, causal):
+    width = len(p["weights"])
+    ahead = 0 if causal else width // 2
+    padded = np.pad(x, [(width - 1 - ahead, ahead), (0, 0)])
+    return np.array([(p["weights"] * padded[t : t + width]).sum(0) for t in range(len(x))]) + p.get("bias", 0)
 
 
-def convolved(p, x, name):
-    own = p[f"{name}_convolution"]
-    return FUNCTIONS["silu"](convolution(own, linear(p[name], x)) + own.get("bias", 0))
+def convolved(p, x, causal):
+    for name in "query", "key", "value":
+        yield FUNCTIONS["silu"](convolution(p[f"{name}_convolution"], linear(p[name], x), causal))
 
 
 def steps_and_decays(p, x):
@@ -137,33 +141,33 @@ def steps_and_decays(p, x):
     return steps, np.exp(-np.exp(p["log_rate"]) * steps)
 
 
-def gated_deltanet(c, p, x):
-    q, k, v = (convolved(p, x, name).reshape(len(x), c.num_heads, -1) for name in ("query", "key", "value"))
+def gated_deltanet(c, p, x, causal):
+    q, k, v = (one.reshape(len(x), c.num_heads, -1) for one in convolved(p, x, causal))
     q, k = (one / np.sqrt((one**2).sum(-1, keepdims=True) + 1e-6) for one in (q, k))
     beta = sigmoid(linear(p["beta"], x)) * (2 if c.settings["gated_deltanet.negative_eigenvalues"] else 1)
     alpha, y, width = steps_and_decays(p["decay"], x)[1], np.zeros_like(v), k.shape[2]
-    for h in range(c.num_heads):
+    for h, direction in itertools.product(range(c.num_heads), [1] if causal else [1, -1]):
         state = np.zeros((v.shape[2], width))
-        for t in range(len(x)):
+        for t in range(len(x))[::direction]:
             state = state @ (alpha[t, h] * (np.eye(width) - beta[t, h] * np.outer(k[t, h], k[t, h])))
             state += beta[t, h] * np.outer(v[t, h], k[t, h])
-            y[t, h] = state @ q[t, h] / math.sqrt(width)
+            y[t, h] += state @ q[t, h] / math.sqrt(width)
     return (rms(c, y) * p["norm"]["scale"]).reshape(len(x), -1) * FUNCTIONS["silu"](linear(p["gate"], x))
 
 
-def mamba2(c, p, x):
+def mamba2(c, p, x, causal):
     """In its form as masked attention."""
-    q, k, v = (convolved(p, x, name) for name in ("query", "key", "value"))
+    q, k, v = convolved(p, x, causal)
     (steps, alpha), v = steps_and_decays(p["decay"], x), v.reshape(len(x), c.num_heads, -1)
     y = p["skip"][:, None] * v
-    for i, j in zip(*np.tril_indices(len(x)), strict=True):
-        y[i] += (q[i] @ k[j] * alpha[j + 1 : i + 1].prod(0) * steps[j])[:, None] * v[j]
+    for i, j in np.ndindex(len(x), len(x)):
+        decay = (j <= i) * alpha[j + 1 : i + 1].prod(0) + (j >= i and not causal) * alpha[i:j].prod(0)
+        y[i] += (q[i] @ k[j] * decay * steps[j])[:, None] * v[j]
     return rms(c, y.reshape(len(x), -1) * FUNCTIONS["silu"](linear(p["gate"], x))) * p["norm"]["scale"]
 
 
-def short_conv(c, p, x):
-    mixed = convolution(p["convolution"], linear(p["key"], x) * linear(p["value"], x))
-    return linear(p["query"], x) * (mixed + p["convolution"].get("bias", 0))
+def short_conv(c, p, x, causal):
+    return linear(p["query"], x) * convolution(p["convolution"], linear(p["key"], x) * linear(p["value"], x), causal)
 
 
 MIXERS = {"gated_deltanet": gated_deltanet, "mamba2": mamba2, "short_conv": short_conv}
@@ -180,7 +184,7 @@ def differences(c, p, x, weights, layer):
 def attention(c, p, x, memory, causal, table, tokens, first):
     own, heads = memory is None, []
     if own and c.attention in MIXERS:
-        return linear(p["output"], MIXERS[c.attention](c, p, x))
+        return linear(p["output"], MIXERS[c.attention](c, p, x, causal))
     is_differential = own and c.attention == "differential"
     for head, (q, k, v) in enumerate(heads_of(c, p, x, memory, tokens, first)):
         usual = (8 / q.shape[1] if c.mup_width else 1 / math.sqrt(q.shape[1])) if c.attention_scale else 1
@@ -259,7 +263,7 @@ def stack(whole, parameters, name, tokens, memory=None):
             for one in group:
                 y = x if c.norm_placement == "post" else norm(c, layer[f"{one}_norm"], x)
                 if c.block == "canon" and one != "cross_attention":
-                    y = y + convolution(layer[f"{one}_canon"], y)
+                    y = y + convolution(layer[f"{one}_canon"], y, causal)
                 if one == "feed_forward":
                     y = {"dense": dense, "moe": experts}[c.mlp](c, layer[one], y)
                 else:

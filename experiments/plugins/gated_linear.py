@@ -16,7 +16,7 @@ class GatedLinear(nn.Module):
     @nn.compact
     def __call__(self, x, context):
         config = self.config
-        x = components.CausalConvolution(width=4)(x, context)
+        x = components.ShortConvolution(width=4)(x, context)
 
         def heads(name, width):
             projection = components.Projection(config, config.num_heads * width, ("embed", "heads"), name=name)

@@ -21,7 +21,9 @@ def log_probabilities(runtime):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("attention", "reads_again"), [("linear/dot_product", False), ("averaging", True)])
+@pytest.mark.parametrize(
+    ("attention", "reads_again"), [("linear/dot_product", False), ("gated_deltanet/mamba2", False), ("averaging", True)]
+)
 def test_beam_search_scores_each_hypothesis_as_the_full_pass_does(attention, reads_again):
     runtime = Runtime(random_bundle(attention=attention))
     end, full = runtime.tokenizer.end_id, log_probabilities(runtime)

@@ -8,14 +8,13 @@ import pytest
 
 from tests.helpers import random_parameters, small_model
 from tests.parallel import gradients
-from transformer_jax.config import Config, DataConfig, UserError, preset
+from transformer_jax.config import Config, DataConfig, preset
 from transformer_jax.decoding.drift import drift
-from transformer_jax.model import Sequences, Transformer, count_parameters, to_variables
+from transformer_jax.model import Sequences, Transformer, to_variables
 from transformer_jax.model.caches import can_cache, empty_cache
 from transformer_jax.model.flops import flops_per_token
 
 RECURRENT = ["gated_deltanet", "mamba2", "short_conv"]
-ALL = {"attention": "gated_deltanet/mamba2/short_conv/differential", "block": "canon", "decoder_layers": 4}
 TEXT = Sequences.from_lists(np.random.default_rng(0).integers(23, size=(2, 40)).tolist())
 
 
@@ -47,12 +46,6 @@ def test_the_flops_of_the_delta_rule_are_those_of_its_chunks():
     assert flops_per_token(Config(config, DataConfig(max_length=64))) == expected
 
 
-@pytest.mark.parametrize("attention", RECURRENT)
-def test_a_mixer_that_looks_only_back_is_refused_in_an_encoder(attention):
-    with pytest.raises(UserError, match=r"model\.encoder_layers=0"):
-        count_parameters(small_model(attention=attention))
-
-
 @pytest.mark.slow
 def test_a_hybrid_on_modern_begins_with_a_mixer_and_decodes_a_long_prompt_from_its_cache():
     changes = {"model.attention": "gated_deltanet/dot_product/dot_product", "data.vocab_size": 30}
@@ -62,7 +55,7 @@ def test_a_hybrid_on_modern_begins_with_a_mixer_and_decodes_a_long_prompt_from_i
 
 @pytest.mark.slow
 def test_scanning_and_rematerialising_change_nothing():
-    config = language(**ALL | {"attention": "gated_deltanet/differential"})
+    config = language(attention="gated_deltanet/differential", block="canon", decoder_layers=4)
     parameters = random_parameters(config)
     scanned = loss_and_gradient(dataclasses.replace(config, scan_layers=True, remat=True), parameters)
     jax.tree.map(
@@ -71,10 +64,8 @@ def test_scanning_and_rematerialising_change_nothing():
 
 
 @pytest.mark.slow
-def test_a_mesh_changes_neither_loss_nor_gradient(monkeypatch):
-    pairs = gradients.evaluation_batches
-    monkeypatch.setattr(gradients, "evaluation_batches", lambda *x: [one._replace(source=None) for one in pairs(*x)])
-    model = {"model.encoder_layers": 0, "model.d_k": 16} | {f"model.{name}": value for name, value in ALL.items()}
+def test_a_mesh_changes_neither_loss_nor_gradient():
+    model = {"model.attention": "gated_deltanet/mamba2", "model.decoder_layers": 2, "model.d_k": 16}
     expected = gradients.loss_and_gradients(**model, parallel__cpu_devices=1)
     found = gradients.loss_and_gradients(
         **model | {"parallel.strategy": "mesh", "parallel.fsdp": 2, "parallel.tensor": 2}

@@ -15,7 +15,7 @@ from transformer_jax.model.caches import empty_cache
 # These change training or speed, and have tests of their own.
 NOT_FORWARD = {"init", "dtype", "precision", "attention_kernel", "remat", "scan_layers"}
 # These are tested below, in a model where they show. Without residuals a deeper one all but forgets its input.
-IN_CONTEXT = [("final_norm", "off"), ("residual", False), *(("attention", name) for name in reference.MIXERS)]
+IN_CONTEXT = [("final_norm", "off"), ("residual", False)]
 
 
 def values_of(field):
@@ -70,10 +70,8 @@ VARIANTS += [
     LANGUAGE | {"positions": "rotary_yarn", "d_k": 8, "settings": {"rotary_yarn.length": 16}},
     LANGUAGE | {"positions": "rotary", "attention": "latent"},
     LANGUAGE | {"d_k": 16, "attention": "gated_deltanet", "settings": {"gated_deltanet.negative_eigenvalues": True}},
-    LANGUAGE | {"attention": "mamba2"},
-    LANGUAGE | {"attention": "short_conv"},
     LANGUAGE | {"positions": "rotary", "num_kv_heads": 2, "attention": "differential"},
-    LANGUAGE | {"block": "canon", "attention": "gated_deltanet/dot_product"},
+    LANGUAGE | {"block": "canon", "attention": "mamba2/dot_product"},
     LANGUAGE | {"decoder_layers": 5, "block": "skips"},
     LANGUAGE | {"mlp": "moe", "activation": "swiglu", "settings": {"moe.count": 3, "moe.shared": 1}},
     LANGUAGE | {"mlp": "moe", "settings": {"moe.chosen": 1, "moe.normalise": False}},
@@ -84,7 +82,7 @@ SOURCES, TARGETS = [[3, 0, 7, 9, 22, 5, 1], [8, 8, 4]], [[2, 5, 0, 11, 6, 6, 17,
 def marked(changes):
     """The quick tests take the position schemes and the mixtures of several changes."""
     is_quick = len(changes) > 1 or "_" not in changes.get("positions", "_")
-    is_quick &= changes.get("attention") not in ("gated_deltanet", "short_conv", "differential")
+    is_quick &= changes.get("attention") not in ("gated_deltanet", "differential")
     return pytest.param(changes, marks=() if is_quick else pytest.mark.slow)
 
 

@@ -8,18 +8,18 @@ from transformer_jax.config.registry import register
 from transformer_jax.model.building import build
 from transformer_jax.model.context import Context
 from transformer_jax.model.declarations import declare
-from transformer_jax.model.mixing import CausalConvolution, recur
+from transformer_jax.model.mixing import ShortConvolution, recur
 from transformer_jax.model.positions import Positions
 from transformer_jax.model.projection import Projection
 from transformer_jax.model.transformer import Block, CrossAttention
 
 __all__ = [
     "Block",
-    "CausalConvolution",
     "Context",
     "CrossAttention",
     "Positions",
     "Projection",
+    "ShortConvolution",
     "build",
     "declare",
     "metric",

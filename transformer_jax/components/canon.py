@@ -3,7 +3,7 @@
 from transformer_jax import components
 from transformer_jax.model.context import Context
 from transformer_jax.model.inputs import Stream
-from transformer_jax.model.mixing import CausalConvolution
+from transformer_jax.model.mixing import ShortConvolution
 from transformer_jax.model.transformer import Block
 
 
@@ -18,9 +18,9 @@ class Canon(Block):
     conv_width: int = 4
 
     def self_attention(self, x: Stream, context: Context) -> Stream:
-        x += CausalConvolution(self.conv_width, name="self_attention_canon")(x, context)
+        x += ShortConvolution(self.conv_width, name="self_attention_canon")(x, context)
         return super().self_attention(x, context)
 
     def feed_forward(self, x: Stream, context: Context) -> Stream:
-        x += CausalConvolution(self.conv_width, name="feed_forward_canon")(x, context)
+        x += ShortConvolution(self.conv_width, name="feed_forward_canon")(x, context)
         return super().feed_forward(x, context)

@@ -10,7 +10,7 @@ from transformer_jax.components.norms import RMSNorm
 from transformer_jax.config import ModelConfig
 from transformer_jax.model.context import Context
 from transformer_jax.model.inputs import Stream
-from transformer_jax.model.mixing import CausalConvolution, Decay, recur
+from transformer_jax.model.mixing import Decay, ShortConvolution, recur
 from transformer_jax.model.projection import Projection
 from transformer_jax.ops.attention import merge_heads, split_heads
 from transformer_jax.ops.recurrences import chunked_delta_rule
@@ -42,7 +42,7 @@ class GatedDeltaNet(nn.Module):
             return Projection(config, heads * width, ("embed", "heads"), name=name)(x)
 
         def convolved(name: str, width: int) -> Array:
-            convolution = CausalConvolution(self.conv_width, name=f"{name}_convolution")
+            convolution = ShortConvolution(self.conv_width, name=f"{name}_convolution")
             return split_heads(nn.silu(convolution(project(name, width), context)), heads)
 
         query = _unit_length(convolved("query", config.key_size)) * config.key_size**-0.5

@@ -10,7 +10,7 @@ from transformer_jax.config.fields import require
 from transformer_jax.model.context import Context
 from transformer_jax.model.declarations import declare
 from transformer_jax.model.inputs import Stream
-from transformer_jax.model.mixing import CausalConvolution, Decay, recur
+from transformer_jax.model.mixing import Decay, ShortConvolution, recur
 from transformer_jax.model.projection import Projection
 from transformer_jax.ops.attention import merge_heads, split_heads
 from transformer_jax.ops.recurrences import chunked_linear_attention
@@ -43,7 +43,7 @@ class Mamba2(nn.Module):
 
         def convolved(name: str, features: int, axis: str | None) -> Array:
             projected = Projection(config, features, ("embed", axis), name=name)(x)
-            convolution = CausalConvolution(self.conv_width, biased=True, name=f"{name}_convolution")
+            convolution = ShortConvolution(self.conv_width, biased=True, name=f"{name}_convolution")
             return nn.silu(convolution(projected, context))
 
         query = convolved("query", self.state_size, None)[:, None]

@@ -17,8 +17,11 @@ from transformer_jax.model.projection import Projection
 from transformer_jax.ops.convolution import causal_convolution
 
 
-class CausalConvolution(nn.Module):
-    """Each feature becomes a learned sum of its values at the last `width` tokens of the document."""
+class ShortConvolution(nn.Module):
+    """Each feature becomes a learned sum of its values at `width` tokens of the document.
+
+    In a decoder they end at the token itself, and in an encoder they lie around it.
+    """
 
     width: int = 4
     biased: bool = False
@@ -29,10 +32,16 @@ class CausalConvolution(nn.Module):
         batch, _, features = x.shape
         uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         weights = self.param("weights", declare(uniform, "scale"), (self.width, features))  # A scale for each token.
-        context = context.at(0)
-        earlier = context.read_state(jnp.zeros((batch, self.width - 1, features), x.dtype))
-        y, latest = causal_convolution(x, weights, context.segments, earlier)
-        context.write_state(latest)
+        if context.causal:
+            context = context.at(0)
+            earlier = context.read_state(jnp.zeros((batch, self.width - 1, features), x.dtype))
+            y, latest = causal_convolution(x, weights, context.segments, earlier)
+            context.write_state(latest)
+        else:
+            behind, ahead = jnp.split(weights, [self.width - self.width // 2])
+            mirrored = jnp.pad(ahead[::-1], [(0, 1), (0, 0)])  # The token itself is among those behind.
+            y, _ = causal_convolution(x, behind, context.segments)
+            y += causal_convolution(x[:, ::-1], mirrored, context.segments[:, ::-1])[0][:, ::-1]
         if self.biased:
             y += self.param("bias", declare(nn.initializers.zeros, "bias"), (features,))
         return y.astype(x.dtype)
@@ -70,19 +79,16 @@ def recur(
     value: Array,
     *gates: Array,
 ) -> Float[Array, "batch heads length d_v"]:
-    """The outputs of a recurrence such as `ops.chunked_delta_rule`, in float32. Decoding keeps its state."""
-    require_decoder(context)
+    """The outputs of a recurrence such as `ops.chunked_delta_rule`, in float32. Decoding keeps its state.
+
+    An encoder must look both ways, so there it also runs from right to left, and the two outputs are added.
+    """
+    inputs = query, key, value, *gates
+    if not context.causal:
+        backward, _ = recurrence(*(x[:, :, ::-1] for x in inputs), segments=context.segments[:, ::-1], state=None)
+        return recurrence(*inputs, segments=context.segments, state=None)[0] + backward[:, :, ::-1]
     context = context.at(0)
     state = context.read_state(jnp.zeros((*value.shape[:2], key.shape[-1], value.shape[-1])))
-    outputs, state = recurrence(query, key, value, *gates, segments=context.segments, state=state)
+    outputs, state = recurrence(*inputs, segments=context.segments, state=state)
     context.write_state(state)
     return outputs
-
-
-def require_decoder(context: Context) -> None:
-    """In an encoder, a mixer that looks only back would lose to attention for that reason alone."""
-    require(
-        context.causal,
-        "This model.attention reads from left to right, and an encoder must look both ways.",
-        "Use it in a language model, with model.encoder_layers=0.",
-    )
