@@ -1,5 +1,6 @@
 """The Python interface: `load` a model, or `train` one. `ablate` is in `studies`, which is slow to import."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -46,7 +47,7 @@ class Model:
         return self._runtime.config
 
     def _options(self, **given: Any) -> DecodeConfig:
-        return self.config.decode.asked_for(**{name: x for name, x in given.items() if x is not None})
+        return dataclasses.replace(self.config.decode, **{name: x for name, x in given.items() if x is not None})
 
     def translate(
         self,
@@ -57,13 +58,14 @@ class Model:
         prefix: str | None = None,
         batch_size: int = 0,
         n_best: int | None = None,
-        split_sentences: bool = False,
+        split_sentences: bool | None = None,
         language: str = "en",
         keep_special_tokens: bool = False,
     ) -> Any:
         """The translation of each sentence. With `n_best`, a list of that many (text, score) for each, best first.
 
-        `split_sentences` translates each sentence of a text by itself, finding them by the rules of `language`.
+        A text is translated sentence by sentence where the model would otherwise lose one. `split_sentences` turns that
+        on or off for every text. Sentences are found by the rules of `language`.
         `keep_special_tokens` leaves tokens such as T5's `<extra_id_0>` in the output.
         """
         options = self._options(beam_size=beam_size, length_penalty=length_penalty, prefix=prefix)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.helpers import LANGUAGE_MODEL, ROOT, as_flags, write_lines, write_pairs
+from transformer_jax.config import registry
 from transformer_jax.data.demo import demo_pairs
 
 # Millions of parameters in Table 3 of Vaswani et al. 2017.
@@ -39,8 +40,14 @@ def test_table_3_has_the_published_sizes(dry_run):
 
 
 def test_one_factor_at_a_time_or_a_grid_and_no_variant_twice(dry_run, tmp_path):
-    flags = ["--vary=train.beta1=0.9,0.8", "--vary=model.d_k=8,4", "--seeds=2", f"--workdir={tmp_path}/a"]
-    single, grid = dry_run(*flags), dry_run(*flags, "--grid", "--tune=train.learning_rate=0.1,0.2,0.3")
+    flags = [
+        "--vary=train.beta1=0.9,0.8",
+        "--vary=model.d_k=8,4",
+        "--seeds=2",
+        "--tune=none",
+        f"--workdir={tmp_path}/a",
+    ]
+    single, grid = dry_run(*flags), dry_run(*flags[:3], "--grid", "--tune=train.learning_rate=0.1,0.2,0.3")
     assert [row["changes"] for row in single["variants"]] == [{}, {"train.beta1": 0.8}, {"model.d_k": 4}]
     assert single["same_as"] == {"train.beta1=0.9": "baseline", "model.d_k=8": "baseline"}
     assert (single["runs"], grid["runs"]) == (6, 20) and not list(tmp_path.iterdir())
@@ -64,6 +71,9 @@ def test_one_factor_at_a_time_or_a_grid_and_no_variant_twice(dry_run, tmp_path):
         ("--match=flop", "Did you mean flops"),
         ("--sizes=2", "two or more"),
         ("--margin=0", "above 0"),
+        ("--tune=none --tune=train.learning_rate", "contradict"),
+        ("--tune=none --refine=2", "acts only on tuning"),
+        ("--length_multiple=4", "for language models"),
         ("--jobs=0", "1 or more"),
         ("--slurm=partition=a", "--launcher=slurm"),
         (
@@ -82,16 +92,62 @@ def test_a_mistake_is_refused_before_anything_trains(cli, tmp_path, flags, messa
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--vary=train.weight_decay=0.1", "the optimizer adam does not read it"),
-        ("--vary=model.position_base=50 --model.positions=learned", "learned does not read it"),
         ("--vary=train.log_every=7", "changes no score"),
         ("--vary=train.learning_rate=0.5 --tune=train.learning_rate", "it is tuned"),
         pytest.param("--vary=model.init=compensated", "computes the same", marks=pytest.mark.slow),
     ],
 )
-def test_a_variant_that_changes_nothing_real_is_a_twin(dry_run, flags, reason):
+def test_a_variant_that_changes_nothing_real_is_a_duplicate(dry_run, flags, reason):
     assert reason in dry_run(*flags.split(), status=2)
     assert reason in dry_run(*flags.split(), "--vary=train.beta1=0.5")["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--vary=train.weight_decay=0.1", "the optimizer adam does not read it"),
+        ("--vary=train.weight_decay=0.1 --vary=train.optimizer=adamw", "the optimizer adam does not read it"),
+        ("--train.weight_decay=0.1", "the optimizer adam does not read it"),
+        ("--vary=model.position_base=50 --model.positions=learned", "learned does not read it"),
+        ("--vary=lion.b1=0.5", "its component is not in use"),
+        ("--vary=model.attention_kernel=cudnn --match=time", "cannot run here"),
+    ],
+)
+def test_a_setting_that_can_act_on_no_arm_is_refused(dry_run, flags, reason):
+    assert reason in dry_run(*flags.split(), "--vary=train.beta1=0.5", status=2)
+
+
+def test_a_setting_that_acts_on_some_arms_is_taken(dry_run):
+    assert len(dry_run("--train.weight_decay=0.1", "--lion.b1=0.5", "--vary=train.optimizer=lion")["variants"]) == 2
+    plan = dry_run("--grid", "--vary=train.optimizer=adam,adamw", "--vary=train.weight_decay=0.1")
+    assert list(plan["same_as"].values()) == ["baseline"] and len(plan["variants"]) == 2
+
+
+@pytest.mark.slow
+def test_a_component_that_sees_the_future_is_refused_by_name_before_any_training(pretend, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_PLUGGED", dict(registry._PLUGGED))
+    plugin = [
+        "import flax.linen as nn",
+        "from transformer_jax import components",
+        "@components.register('mlp', 'centred_window')",
+        "class Centred(nn.Module):",
+        "    @nn.compact",
+        "    def __call__(self, x, context):",
+        "        return nn.Conv(x.shape[-1], (3,))(x)",
+    ]
+    told = pretend(f"--plugin={write_lines(tmp_path / 'idea.py', plugin)}", "--vary=model.mlp=centred_window", status=2)
+    assert "mlp 'centred_window'" in told and "fails" in told and not (tmp_path / "s/runs").exists()
+
+
+def test_a_plain_study_tunes_matches_flops_and_says_what_a_second_look_may_cost(dry_run, text_model):
+    plan = dry_run("--vary=model.activation=swiglu", "--vary=model.d_ff=128", base=text_model)
+    baseline, gated, wider = plan["variants"]
+    assert gated["flops"] == pytest.approx(baseline["flops"], rel=0.01) and wider["steps"] == baseline["steps"]
+    assert (plan["tune"], plan["seeds"]) == ({"train.learning_rate": []}, [0, 1, 2, 3])
+    assert (plan["trials"], plan["runs"], plan["runs_at_most"]) == (20, 32, 44) and "second half" in str(plan["notes"])
+    plan = dry_run("--vary=model.activation=swiglu", "--tune=none", "--match=none", "--seeds=5", base=text_model)
+    assert (plan["runs"], plan["runs_at_most"], plan["variants"][1]["matched"]) == (10, 10, {})
+    assert dry_run("--vary=train.learning_rate=0.1", base=text_model)["tune"] == {}
 
 
 def test_parameters_are_counted_with_the_real_tokenizer(dry_run, text_model):
@@ -155,6 +211,9 @@ def test_sizes_scale_the_parameters_and_the_tokens_alike(dry_run, text_model):
     assert [row["parameters"] / middle["parameters"] for row in (small, large)] == pytest.approx([0.5, 2], rel=0.02)
     assert [row["steps"] for row in (small, middle, large)] == [350, 700, 1400] and plan["variants"][0] == large
     assert "repeat their training data" in plan["notes"][0]
+    with_another = dry_run("--vary=model.num_heads=16", "--sizes=1,0.5,2", base=text_model)["sizes"]
+    assert [one["variants"][0] for one in with_another] == [small, middle, large]
+    assert all(len({row["scaled"].get("model.d_model") for row in one["variants"]}) == 1 for one in with_another)
 
 
 @pytest.mark.slow
@@ -168,9 +227,10 @@ def test_a_study_file_has_patterns_and_its_own_plugins_and_may_come_from_windows
     )
     text = (
         "plugins = ['ideas\\bent.py']\n[baseline]\nmodel.activation = 'bent_in_a_study'\n"
-        "[vary]\nbent_in_a_study = { slope = [0.2], unused = [1] }\nmodel.window = ['4/0', [4, 0]]\n"
+        "[vary]\nbent_in_a_study = { slope = [0.2] }\nmodel.window = ['4/0', [4, 0]]\n"
     )
     (study := tmp_path / "study.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     plan = dry_run(f"--study={study}", "--model.decoder_layers=2")
     assert [row["changes"] for row in plan["variants"][1:]] == [{"bent_in_a_study.slope": 0.2}, {"model.window": "4/0"}]
-    assert plan["same_as"] == {"bent_in_a_study.unused=1": "baseline"}
+    told = dry_run(f"--study={study}", "--model.decoder_layers=2", "--vary=bent_in_a_study.unused=1", status=2)
+    assert "bent_in_a_study.unused can have no effect" in told

@@ -84,16 +84,34 @@ def test_a_new_test_set_or_metric_rescores_even_the_earlier_variants(pretend, tm
     assert report["split"] == "test" and report["higher_is_better"]["even_loss"] is False
 
 
-def test_a_truncated_result_is_made_again_and_mixed_code_is_told(pretend, tmp_path):
-    pretend(VARY)
-    path = tmp_path / "s/runs/baseline/seed-0/result.json"
-    path.write_text(path.read_text()[:50])
+def test_a_truncated_result_or_tokenizer_is_made_again(pretend, tmp_path):
+    first, _ = pretend(VARY)
+    for path in [tmp_path / "s/runs/baseline/seed-0/result.json", *tmp_path.glob("s/cache/*.model")]:
+        path.write_bytes(path.read_bytes()[:50])
     report, worked = pretend(VARY)
-    assert worked == ["trained baseline, seed 0"] and "mixes" not in str(report["warnings"])
-    result = json.loads(path.read_text())
-    result["code"][0]["package"] = "another"
-    path.write_text(json.dumps(result))
-    assert "mixes runs made by 2 different versions" in str(pretend(VARY)[0]["warnings"])
+    assert worked == ["trained baseline, seed 0"] and report["variants"] == first["variants"]
+
+
+def test_no_verdict_is_given_between_runs_of_code_that_computes_differently(pretend, tmp_path):
+    pretend(VARY, "--seeds=4")
+    path = tmp_path / "s/runs/baseline/seed-0/result.json"
+    for sources, verdict in (({"ops/a.py": "1", "ops/new.py": "2"}, "better"), ({"ops/a.py": "2"}, "undecided")):
+        result = json.loads(path.read_text())
+        result["code"][0] |= {"package": "another", "sources": sources}
+        path.write_text(json.dumps(result))
+        row = pretend(VARY, "--seeds=4")[0]["variants"][1]
+        assert row["verdict"] == verdict
+    assert row["limit"] == "code" and "ops/a.py" in row["conclusion"]
+
+
+def test_a_test_set_that_occurs_in_the_training_text_is_left_out_counted_and_trained_for(pretend, small, tmp_path):
+    flags = [VARY, "--data.documents=line", f"--data.test_text={write_lines(tmp_path / 'test', ['a new text'])}"]
+    before = pretend(*flags)[0]["variants"][0]["left_out_of_training"]
+    write_lines(tmp_path / "test", (tmp_path / "train").read_text().splitlines()[:2])
+    report, worked = pretend(*flags)
+    assert worked == [f"trained {name}" for name in BOTH]
+    assert report["variants"][0]["left_out_of_training"] == before + 2
+    assert f"{before + 2} documents of train also occur in the dev or test set" in str(report["warnings"])
 
 
 def test_a_command_that_begins_and_ends_within_another_loses_no_row(pretend, monkeypatch):
@@ -134,7 +152,7 @@ def test_a_fingerprint_has_every_value_and_outlasts_new_defaults_and_new_setting
     monkeypatch.setitem(settings, "lion.b2", dataclasses.replace(settings["lion.b2"], default=0.5))
     monkeypatch.setitem(settings, "lion.added", settings["lion.b1"])
     again, worked = pretend(*flags)
-    assert not worked and again["variants"] == first["variants"]
+    assert not worked and again["runs"] == first["runs"] and "--lion.b2=0.99" in again["variants"][1]["command"]
     (tmp_path / "s/study.json").unlink()  # A study that begins there now has the new default.
     assert len(pretend(*flags)[1]) == 2
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import FIXTURES
 from transformer_jax.config import registry
-from transformer_jax.studies import ablate
+from transformer_jax.studies.run.local import Local
 
 RELEASE_2 = FIXTURES.with_name("release_0.2") / "study"
 EXPECTED = json.loads((RELEASE_2 / "expected.json").read_text())
@@ -23,7 +23,7 @@ def opened(cli, tmp_path, monkeypatch):
         if not (tmp_path / "study").exists():
             monkeypatch.chdir(shutil.copytree(folder, tmp_path / "study"))
         if not trains:
-            monkeypatch.setattr(ablate, "run_locally", lambda *_: None)
+            monkeypatch.setattr(Local, "run", lambda *_: None)
         described = "--flagfile=flags.txt" if (folder / "flags.txt").exists() else "--study=study.toml"
         return json.loads(cli("ablate", described, "--workdir=.", "--json", "--jobs=1", *flags).out)
 
@@ -58,8 +58,15 @@ def test_a_study_of_release_2_lacks_only_its_unfinished_run_even_after_a_comment
 def test_a_study_of_release_2_ends_with_that_releases_numbers(opened, tmp_path):
     for row in opened(RELEASE_2, trains=True)["variants"]:
         expected = EXPECTED[row["name"]]
+        assert row["verdict"] == (expected["verdict"] if row["changes"] else None)
         assert row["tuned"]["train.learning_rate"]["chosen"] == expected["rate"]
         assert [run["scores"]["bits_per_byte"] for run in row["runs"]] == pytest.approx(expected["scores"], rel=1e-3)
         assert row["metrics"]["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.01, abs=2e-3)
     (log,) = tmp_path.glob("study/runs/*/*/train.log")
     assert "Resuming from step 20" in log.read_text()
+
+    opened(RELEASE_2, "--seeds=4", trains=True)
+    (new,) = tmp_path.glob("study/runs/optimizer*/seed-3/config.json")
+    config = json.loads(new.read_text())
+    assert (config["train"]["warmup_steps"], config["train"]["weight_decay"]) == (50, 0.05)
+    assert (config["components"]["muon.decay"], config["data"]["text_version"]) == ("scaled", 2)

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +12,18 @@ import pytest
 
 import transformer_jax
 from tests import helpers
-from tests.helpers import ROOT, as_flags, finish, metrics, snapshot, start, wait_until, write_lines, write_pairs
+from tests.helpers import (
+    ROOT,
+    as_flags,
+    checksums,
+    finish,
+    metrics,
+    snapshot,
+    start,
+    wait_until,
+    write_lines,
+    write_pairs,
+)
 from transformer_jax.data.demo import demo_pairs
 
 CELL = """
@@ -33,13 +45,76 @@ from transformer_jax import components
 
 @components.register("schedule", "dying")
 def dying(step, how: str = "raise"):
-    return os.abort() if how == "abort" else 1 / 0
+    if how == "full":
+        with open("/dev/full", "w") as disk:
+            disk.write("more")
+    return os.abort() if how == "abort" else os.kill(os.getpid(), 9) if how == "killed" else 1 / 0
+"""
+
+
+IDLE = """
+import flax.linen as nn
+import optax
+from transformer_jax import components
+from transformer_jax.config import ModelConfig
+from transformer_jax.model.transformer import FeedForward
+
+@components.register("optimizer", "idle")
+def idle(learning_rate):
+    return optax.set_to_zero()
+
+@components.register("mlp", "copy")
+class Copy(nn.Module):
+    # Under another name its weights are drawn from other random bits.
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x, context):
+        return FeedForward(self.config, name="other_seeds")(x, context)
 """
 
 
 def scores(workdir):
     rows = json.loads((workdir / "report.json").read_text())["variants"]
     return {row["name"]: [run.get("scores") for run in row["runs"]] for row in rows}
+
+
+@pytest.mark.slow
+def test_a_plain_study_finds_a_gain_an_optimizer_that_does_nothing_and_nothing_in_a_copy(small, tmp_path):
+    plugin = write_lines(tmp_path / "idle.py", [IDLE])
+    config = small.override({"train.steps": 80, "model.dropout": 0, "model.norm_placement": "pre"})
+    base = [flag for flag in as_flags(config) if "_every" not in flag]
+    variants = ["--vary=train.steps=320", "--vary=train.optimizer=idle", "--vary=model.mlp=copy"]
+    command = ["ablate", f"--plugin={plugin}", *base, *variants, f"--workdir={tmp_path}/study", "--json"]
+    report = json.loads(finish(start(*command), timeout=290)[0])
+    baseline, longer, idle, copy = report["variants"]
+    assert [row["verdict"] for row in report["variants"]] == [None, "better", "did not learn", "undecided"]
+    assert [len(row["runs"]) for row in report["variants"]] == [8, 4, 4, 8]
+    assert "300% more FLOPs" in longer["conclusion"] and "difference" not in idle["metrics"]["bits_per_byte"]
+    assert copy["metrics"]["bits_per_byte"]["difference"] != 0 and len(baseline["runs"][0]["loss"]) == 20
+
+    result = json.loads((tmp_path / "study/runs/baseline/seed-0/result.json").read_text())
+    text = (tmp_path / "dev").read_text()
+    scored = round(sum(size for _, size in result["counts"]["bits_per_byte"]))
+    (_, tuned_on), *_ = metrics(tmp_path / "study/runs/baseline/seed-0", "dev_tokens")
+    assert 0.3 < scored / len(text) < 0.5 and tuned_on == pytest.approx(len(text) - scored, abs=2)
+
+    finish(start(*shlex.split(baseline["command"])[1:], cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}))
+    assert checksums(tmp_path / "runs/again", 80) == checksums(tmp_path / "study/runs/baseline/seed-0", 80)
+
+
+@pytest.mark.slow
+def test_quality_by_position_goes_to_any_multiple_and_the_logs_warnings_reach_the_report(small, tmp_path, cli):
+    (tmp_path / "train").write_text((tmp_path / "train").read_text() * 2)
+    flags = [*as_flags(small.override({"data.test_text": small.data.train_text, "data.dev_text": ""})), "--json"]
+    flags += ["--vary=train.beta1=0.5", "--seeds=1", "--tune=none", "--jobs=1", f"--workdir={tmp_path}/study"]
+    for multiple in (2, 40):
+        output = cli("ablate", *flags, f"--length_multiple={multiple}")
+        row = (report := json.loads(output.out))["variants"][1]
+        assert 0.8 * 32 * multiple < row["runs"][0]["by_length"][-1][0] < 32 * multiple
+    assert ": training" not in output.err and "scored on text that was trained on" in row["conclusion"]
+    assert any(warning.startswith("There is no dev set") for warning in report["warnings"])
 
 
 @pytest.mark.slow
@@ -66,7 +141,7 @@ def test_a_tuned_study_from_python_has_the_callers_components_and_shows_as_a_tab
 
 @pytest.mark.slow
 def test_a_killed_study_ends_like_one_done_in_shards_and_a_crash_costs_its_own_run(small, tmp_path, cli):
-    command = ["ablate", *as_flags(small), "--seeds=1", "--vary=train.steps=60"]
+    command = ["ablate", *as_flags(small), "--seeds=1", "--tune=none", "--vary=train.steps=60"]
     killed, sharded = tmp_path / "killed", tmp_path / "sharded"
     study = start(*command, f"--workdir={killed}", "--jobs=2")
     wait_until(lambda: any(len(metrics(run)) > 6 for run in killed.glob("runs/steps*/seed-0")), study)
@@ -82,13 +157,26 @@ def test_a_killed_study_ends_like_one_done_in_shards_and_a_crash_costs_its_own_r
         "[variants]",
         "a = { train.schedule = 'dying' }",
         "b = { train.schedule = 'dying', dying.how = 'abort' }",
+        "d = { train.schedule = 'dying', dying.how = 'killed' }",
     ]
     file = write_lines(tmp_path / "more.toml", ["plugins = ['dying.py']", *variants, "c.train.learning_rate = 0.02"])
     before = snapshot(killed / "runs" / "baseline")
-    output = cli(*command, f"--workdir={killed}", f"--study={file}", "--jobs=1", "--json").out
-    runs = {row["name"]: row["runs"][0] for row in json.loads(output)["variants"]}
-    assert f'"{plugin}", line 7' in runs["a"]["reason"] and "Exit status -6" in runs["b"]["reason"]
+    output = cli(*command, f"--workdir={killed}", f"--study={file}", "--jobs=1", "--json", status=1)
+    rows = {row["name"]: row for row in json.loads(output.out)["variants"]}
+    runs = {name: row["runs"][0] for name, row in rows.items()}
+    assert [rows[name]["verdict"] for name in "abd"] == ["crashed"] * 3 and "These crashed: a, b, d." in output.err
+    assert "memory" in runs["d"]["reason"] and "--jobs" in runs["d"]["reason"]
+    assert f'"{plugin}", line 10' in runs["a"]["reason"] and "Exit status -6" in runs["b"]["reason"]
     assert runs["c"]["status"] == "done" and snapshot(killed / "runs" / "baseline") == before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="It needs a device that is always full")
+def test_a_full_disk_stops_the_study_at_once(small, tmp_path, cli):
+    flags = [f"--plugin={write_lines(tmp_path / 'dying.py', [DYING])}", "--train.schedule=dying", "--dying.how=full"]
+    flags += ["--vary=train.beta1=0.5", "--jobs=1", f"--workdir={tmp_path}/study"]
+    assert "The disk is full" in finish(start("ablate", *as_flags(small), *flags), 2)[1]
+    assert len(list(tmp_path.glob("study/runs/*/*"))) == 1 and not list(tmp_path.rglob("result.json"))
 
 
 @pytest.mark.slow
@@ -109,12 +197,23 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
         tmp_path / "s.toml", [f"variants.few.data = {{ train_source = '{source}', train_target = '{target}' }}"]
     )
     sizes = [flag for flag in as_flags(tiny) if not flag.startswith(("--data.", "--parallel."))]
-    command = ["ablate", "--preset=demo", *sizes, f"--study={file}", "--seeds=1", "--decode.beam_size=1", "--json"]
+    command = [
+        "ablate",
+        "--preset=demo",
+        *sizes,
+        f"--study={file}",
+        "--seeds=1",
+        "--tune=none",
+        "--decode.beam_size=1",
+        "--json",
+    ]
     command += ["--jobs=1", "--decode.extra_length=2", "--data.vocab_size=300"]
     first = json.loads(cli(*command, f"--workdir={tmp_path}/study").out)
     assert first["sentences"] == 200 and "difference" not in first["variants"][1]["metrics"]["perplexity"]
     trained = [snapshot(path) for path in sorted(tmp_path.glob("study/runs/*/*/checkpoints"))]
-    source, target = write_pairs(tmp_path, "test", [(text, "这是水" * 3) for text, _ in demo_pairs("test")[:7]])
+    source, target = write_pairs(
+        tmp_path, "test", [(f"{text} now", "这是水" * 3) for text, _ in demo_pairs("test")[:7]]
+    )
     output = cli(
         *command, f"--workdir={tmp_path}/study", f"--data.test_source={source}", f"--data.test_target={target}"
     )
@@ -125,7 +224,14 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
 
 @pytest.mark.slow
 def test_time_is_matched_at_each_size(small, tmp_path, cli):
-    flags = ["--vary=train.batch_tokens=1024", "--match=time", "--sizes=1,2", "--seeds=1", "--train.steps=40"]
+    flags = [
+        "--vary=train.batch_tokens=1024",
+        "--match=time",
+        "--sizes=1,2",
+        "--seeds=1",
+        "--tune=none",
+        "--train.steps=40",
+    ]
     report = json.loads(cli("ablate", *as_flags(small), *flags, f"--workdir={tmp_path}/study", "--json").out)
     for size, steps in zip(report["sizes"], (40, 80), strict=True):
         baseline, variant = size["variants"]
@@ -150,7 +256,8 @@ class Narrow(nn.Module):
         return nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(self.width)(x)))
 
 config = Config.from_dict({small.to_dict()!r}).override({{"model.mlp": "narrow"}})
-print(transformer_jax.ablate(config, "study", vary={{"narrow.width": [2]}}, seeds=1, jobs=1).rows[1]["seeds"])
+results = transformer_jax.ablate(config, "study", vary={{"narrow.width": [2]}}, seeds=1, jobs=1, tune="none")
+print(results.rows[1]["seeds"])
 """
     command = [sys.executable, write_lines(tmp_path / "script.py", [script])]
     done = subprocess.run(
@@ -164,7 +271,7 @@ def test_a_study_varies_a_mixtures_weights_and_a_task_is_one_of_its_metrics(tiny
     quiz = [{"query": "die", "choices": [word, "qqq"], "gold": 0} for word in ("Katze", "Hund", "Maus")]
     texts = f"{tiny.data.train_source},{tiny.data.train_target}"
     config = helpers.language(tiny, train__steps=4, data__train_text=texts, data__weights="1,1")
-    keys = {"vary": ["data.weights=0:1"], "seeds": 2, "jobs": 1, "primary": "quiz"}
+    keys = {"vary": ["data.weights=0:1"], "seeds": 2, "tune": "none", "jobs": 1, "primary": "quiz"}
     for examples in (3, 2):  # Another task file scores the runs again.
         task = helpers.write_records(tmp_path / "quiz.jsonl", quiz[:examples])
         report = transformer_jax.ablate(config, tmp_path / "study", task=[task], **keys).report

@@ -1,8 +1,7 @@
-"""Train a baseline and its variants with several seeds, and report their differences.
+"""Tune and train a baseline and its variants, and say which are better.
 
 Example:
-  transformer-jax ablate --preset=multi30k --vary=model.positions=learned,none \\
-      --tune=train.learning_rate --workdir=runs/positions
+  transformer-jax ablate --preset=multi30k --vary=model.positions=learned,none --workdir=runs/positions
 """
 
 import re
@@ -13,7 +12,8 @@ from transformer_jax.errors import UserError
 from transformer_jax.studies import study_file
 from transformer_jax.studies.spec import Origin, baseline_of, make_study
 
-_AS_IN_A_FILE = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
+_AS_IN_A_FILE: tuple[str, ...] = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
+_AS_IN_A_FILE += ("refine", "length_multiple")
 
 
 def define(flags: Flags) -> None:
@@ -22,15 +22,27 @@ def define(flags: Flags) -> None:
     flags.add("vary", [], "FIELD=A,B gives a variant for each value. It may be repeated.")
     flags.add("grid", False, "Combine the values of all varied fields, and not one field at a time.")
     flags.add(
-        "tune", [], "FIELD gives each variant its best value by a search, and FIELD=A,B,C from a list. Repeatable."
+        "tune",
+        [],
+        "FIELD gives each variant its best value by a search, FIELD=A,B,C from a list, and none turns tuning off. "
+        "Repeatable. Default: train.learning_rate, unless the study varies it.",
     )
-    flags.add("match", "", "parameters, flops or time: adjust each variant to the baseline's budget.")
+    flags.add(
+        "refine", None, "How often tuning halves its step around the best value. Default: 1, or 0 in a list.", int
+    )
+    flags.add(
+        "match",
+        "",
+        "parameters, flops, time or none: adjust each variant to the baseline's budget. Default: flops, except for a "
+        "variant that sets a size, the steps or the batch.",
+    )
     flags.add("sizes", "", "Repeat the study at these multiples of the baseline's parameters and steps, as in 0.5,1,2.")
-    flags.add("seeds", 3, "Runs of each variant.")
+    flags.add("seeds", None, "Exactly this many runs of each variant. Default: 4, and 4 more where undecided.", int)
     flags.add("primary", "", "The metric of the verdicts and of Holm's correction. Default: bleu, or bits_per_byte.")
     flags.add("metrics", [], "NAME,NAME: metrics to report beside the usual ones.")
     flags.add("task", [], "A task file to score too, as in `evaluate`. Its metric is task/NAME. Repeatable.")
     flags.add("margin", None, "The smallest difference that matters. Variants within it are equivalent.", float)
+    flags.add("length_multiple", 2, "Plot a language model's loss up to this many times its training length.")
     flags.add("forget", [], "Take the variant of this name off the report. Its runs are kept. Repeatable.")
     flags.add("jobs", 0, "Runs at once. Default: one for each core or accelerator, or up to 16 Slurm jobs.")
     flags.add("launcher", "local", "local or slurm.")
@@ -73,4 +85,4 @@ def run(flags: Flags) -> None:
         return
     report = ablate.run_study(request, baseline, flags.workdir, study_file.as_command(flags.study, given), shard)
     print((strict_json if flags.json else writers.markdown)(report).rstrip())
-    ablate.require_some_result(report)
+    ablate.require_no_crash(report)

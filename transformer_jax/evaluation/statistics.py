@@ -52,6 +52,10 @@ class Metric:
         combine = self.component.code.scoring.combine
         return float(combine(total.tolist()) if combine else total[0] / total[1])
 
+    def of_each(self, totals: np.ndarray) -> np.ndarray:
+        """The score of each row."""
+        return np.array([self(total) for total in totals])
+
 
 class TaskAccuracy(Metric):
     """Its counts are 1 or 0 for each example of a task, and 1."""
@@ -64,6 +68,9 @@ class TaskAccuracy(Metric):
 
     def __call__(self, total: np.ndarray) -> float:
         return float(total[0] / total[1])
+
+    def of_each(self, totals: np.ndarray) -> np.ndarray:
+        return totals[:, 0] / totals[:, 1]
 
 
 def metric_named(name: str) -> Metric:

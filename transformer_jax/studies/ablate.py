@@ -18,6 +18,7 @@ from transformer_jax.config.fields import require
 from transformer_jax.config.plugins import load_plugins
 from transformer_jax.config.resolving import overrides_of
 from transformer_jax.config.tree import setting_named
+from transformer_jax.errors import Failed
 from transformer_jax.files import PathLike, to_path
 from transformer_jax.parallel import devices
 from transformer_jax.storage.provenance import code_record
@@ -27,14 +28,19 @@ from transformer_jax.studies.plan.variants import Design, design_study
 from transformer_jax.studies.report import text, writers
 from transformer_jax.studies.report.dry_run import preview
 from transformer_jax.studies.report.notebook import StudyResults
-from transformer_jax.studies.report.summary import Report, summarise
-from transformer_jax.studies.run import hardware, slurm
-from transformer_jax.studies.run.local import Assignment, run_locally
+from transformer_jax.studies.report.summary import Report, rows_by_size, summarise
+from transformer_jax.studies.run import hardware
+from transformer_jax.studies.run.launcher import Launcher, Work
+from transformer_jax.studies.run.local import Local
+from transformer_jax.studies.run.slurm import Slurm
 from transformer_jax.studies.run.store import Results
-from transformer_jax.studies.spec import Study, baseline_of, make_study
+from transformer_jax.studies.spec import Study, baseline_of, make_study, tasks_of
 from transformer_jax.studies.study_file import Request
+from transformer_jax.training.preflight import require_kernel
 
 logger = logging.getLogger(__name__)
+
+LAUNCHERS: dict[str, Launcher] = {"local": Local(), "slurm": Slurm()}
 
 
 @contextlib.contextmanager
@@ -85,7 +91,6 @@ class _Command:
         )
 
     def register(self) -> Design:
-        self.whole(self.earlier())  # The slow part, which needs no lock.
         with folder.held(self.workdir):
             design = self.whole(stored := self.earlier())
             if stored.get("format_version") == 1:
@@ -108,58 +113,71 @@ class _Command:
         return report
 
 
-def _slurm_job(command: _Command, assignment: Assignment) -> None:
+def _work(command: _Command, design: Design, machine: hardware.Machine, shard: tuple[int, int]) -> Work:
+    """One variant's result may send another to a second look, so a command answers for the whole folder."""
+    study = command.study if command.study.origin.method == 1 else design.study
+    names = [variant.name for variant in study.variants]
+    names += [design.duplicates[name].of for name in names if name in design.duplicates]
+    return Work(design, command.workdir, machine, names, study.seeds, shard)
+
+
+def _on_another_host(command: _Command, shard: tuple[int, int]) -> None:
+    """Does runs until none is left to claim, and writes the report."""
     assert command.known
     machine = hardware.this_machine()
     with _on_the_cpu(machine):
-        run_locally(command.known, assignment, command.workdir, machine, jobs=1, waits=False)
+        Local().run(dataclasses.replace(_work(command, command.known, machine, shard), jobs=1, waits=False))
         command.report()
 
 
-def _study(request: Request, baseline: Config, workdir: epath.Path) -> Study:
+def _study(request: Request, asked: Config, workdir: epath.Path, read: InputReader) -> Study:
     stored = folder.read_stored(workdir)
-    study = make_study(request, folder.as_begun(baseline, stored), folder.origin_of(stored))
+    baseline, origin = folder.as_begun(asked, stored), folder.origin_of(stored)
+    if origin.method > 1 and "data.halve_dev" not in asked.explicit and read.lacks_test_set(baseline):
+        baseline = dataclasses.replace(baseline.override({"data.halve_dev": True}), explicit=baseline.explicit)
+    study = make_study(request, baseline, origin)
     for name in [*request.get("baseline", {}), *(name for one in study.variants for name in one.changes)]:
-        is_free = not setting_named(name).stored_only or study.origin.method == 1
+        is_free = not setting_named(name).stored_only or origin.method == 1
         require(is_free, f"{name} cannot be chosen: only stored work has another than today's.", "Leave it out.")
-    return dataclasses.replace(study, overrides=overrides_of(baseline))
+    return dataclasses.replace(study, overrides=overrides_of(asked))
+
+
+def _require_kernels(request: Request, design: Design, machine: hardware.Machine) -> None:
+    """Another launcher's machines are not known here, so there each run checks for itself."""
+    for arm in design.arms if request.get("launcher", "local") == "local" else ():
+        require_kernel(arm.resolved, machine.platform)
 
 
 def estimate_study(request: Request, baseline: Config, workdir: str | None) -> dict[str, Any]:
     """Reads every file, and writes none in `workdir`."""
     machine = hardware.this_machine()
     with tempfile.TemporaryDirectory() as scratch, _on_the_cpu(machine):
-        place = to_path(workdir or scratch)
-        study = _study(request, baseline, place)
-        command = _Command(study, place, InputReader(to_path(scratch), study.tasks, dry_run=True), [], "")
-        if command.read(command.study.baseline).tokens:
-            command.earlier()
-        return preview(command.whole({}), Results(place, command.study.metrics), machine, request.get("jobs", 0))
+        place, read = to_path(workdir or scratch), InputReader(to_path(scratch), tasks_of(request), dry_run=True)
+        command = _Command(_study(request, baseline, place, read), place, read, request.get("forget", []), "")
+        is_here = read(command.study.baseline).tokens
+        stored = command.earlier() if is_here else {}
+        design = command.whole(stored if command.study.origin.method > 1 else {})
+        if is_here:
+            _require_kernels(request, design, machine)
+        return preview(design, Results(place, command.study.metrics), machine, request.get("jobs", 0))
 
 
 def run_study(request: Request, baseline: Config, workdir: str, words: str, shard: tuple[int, int] = (0, 1)) -> Report:
     """Does what is left of a study, and writes its report."""
-    place, jobs, on_slurm = to_path(workdir), request.get("jobs", 0), request.get("launcher") == "slurm"
-    study = _study(request, baseline, place)
-    if on_slurm:
-        slurm.require_slurm(place)
-    machine = hardware.this_machine()
+    place, launcher = to_path(workdir), LAUNCHERS[request.get("launcher", "local")]
+    launcher.check(place)
+    machine, read = hardware.this_machine(), InputReader(place / "cache", tasks_of(request))
     with _on_the_cpu(machine):
-        command = _Command(study, place, InputReader(place / "cache", study.tasks), request.get("forget", []), words)
+        command = _Command(_study(request, baseline, place, read), place, read, request.get("forget", []), words)
+        _require_kernels(request, command.whole(command.earlier()), machine)  # The slow part, which needs no lock.
         design = command.register()
-        for note in text.duplicates(
-            {name: duplicate._asdict() for name, duplicate in design.duplicates.items() if duplicate.reason}
-        ):
-            logger.warning(note)
-        own = [variant.name for variant in study.variants]
-        assignment = Assignment(
-            own + [design.duplicates[name].of for name in own if name in design.duplicates], study.seeds, shard
-        )
-        if on_slurm:
-            work = functools.partial(_slurm_job, command, assignment)
-            slurm.run_on_slurm(design, assignment, place, jobs, request.get("slurm", {}), work)
-        else:
-            run_locally(design, assignment, place, machine, jobs)
+        for name, duplicate in design.duplicates.items():
+            if duplicate.reason:
+                logger.warning(duplicate.described(name))
+        work = _work(command, design, machine, shard)
+        work.jobs, work.options = request.get("jobs", 0), request.get("slurm", {})
+        work.on_another_host = functools.partial(_on_another_host, command, shard)
+        launcher.run(work)
         report = command.report()
     for warning in report["warnings"]:
         logger.warning(warning)
@@ -168,9 +186,9 @@ def run_study(request: Request, baseline: Config, workdir: str, words: str, shar
     return report
 
 
-def require_some_result(report: Report) -> None:
-    statuses = {run["status"] for row in report["variants"] for run in row["runs"]}
-    require(statuses != {"crashed"}, "Every run crashed.", "The report says why. Mend that, and run this again.")
+def require_no_crash(report: Report) -> None:
+    if crashed := dict.fromkeys(row["name"] for _, row in rows_by_size(report) if row["fault"] == "crashed"):
+        raise Failed(f"These crashed: {', '.join(crashed)}. The report says why. The same command tries them again.")
 
 
 def ablate(
@@ -204,5 +222,8 @@ def ablate(
     if dry_run or not place:
         return StudyResults(estimate_study(request, baseline_of(request), place), is_dry_run=True)
     report = run_study(request, baseline_of(request), place, study_file.as_command(file, given))
-    require_some_result(report)
+    statuses = {run["status"] for row in report["variants"] for run in row["runs"]}
+    require(
+        statuses != {"crashed"}, "Every run crashed.", f"{place}/report.md says why. Mend that, and run this again."
+    )
     return StudyResults(report)

@@ -101,7 +101,7 @@ def _is_from(variant: Variant, file: str) -> bool:
 
 
 def joined(study: Study, stored: Stored, forget: list[str]) -> Study:
-    """With the folder's earlier variants and seeds, but for those to `forget` and those that its file has lost."""
+    """With the folder's earlier variants, but for those to `forget` and those that its file has lost."""
     earlier = _stored_variants(stored) if stored else []
     for name in forget:
         asked = any(name == variant.name for variant in study.variants)
@@ -112,7 +112,8 @@ def joined(study: Study, stored: Stored, forget: list[str]) -> Study:
             continue
         taken = any(variant.name == other.name for other in variants)
         variants.append(variant._replace(name=f"{variant.name} ({label(variant.changes)})") if taken else variant)
-    return dataclasses.replace(study, variants=variants, seeds=sorted({*study.seeds, *stored.get("seeds", [])}))
+    seeds = sorted({*study.seeds, *stored.get("seeds", [])}) if study.origin.method == 1 else study.seeds
+    return dataclasses.replace(study, variants=variants, seeds=seeds)
 
 
 def require_known(forget: list[str], stored: Stored) -> None:

@@ -17,9 +17,10 @@ from transformer_jax.data.task_files import named_tasks
 from transformer_jax.errors import UserError, suggest
 from transformer_jax.studies.study_file import Request
 
-BASELINE = "baseline"
+BASELINE, RATE = "baseline", "train.learning_rate"
+SEEDS_A_LOOK = 4
 MAX_RUNS = 10_000
-BUDGETS = ("parameters", "flops", "time")
+BUDGETS = ("parameters", "flops", "time", "none")
 Changes = dict[str, Any]
 
 # What a metric may ask for, of a sentence or of a language model's block of text.
@@ -71,7 +72,15 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """`variants` begins with the baseline. `tune` has each field's values, or none for a search."""
+    """`variants` begins with the baseline.
+
+    Attributes:
+      seeds: those of every arm. The undecided ones and the baseline then get `more_seeds`.
+      tune: each field's values, or none for a search.
+      refine: how often tuning halves its step around a variant's best value. None: once in a search, never in a list.
+      match: the budget that variants are adjusted to. If `match_is_default`, not those that set their own size.
+      length_multiple: quality by position goes up to this many times the training length.
+    """
 
     baseline: Config
     variants: list[Variant]
@@ -87,6 +96,14 @@ class Study:
     tasks: dict[str, str] = dataclasses.field(default_factory=dict)  # The files of each metric that is a task.
     overrides: Changes = dataclasses.field(default_factory=dict)  # What was asked of the preset.
     origin: Origin = dataclasses.field(default_factory=Origin)
+    more_seeds: list[int] = dataclasses.field(default_factory=list)
+    refine: int | None = None
+    match_is_default: bool = False
+    length_multiple: int = 2
+
+    @property
+    def looks(self) -> int:
+        return 2 if self.more_seeds else 1
 
     def config(self, variant: Variant) -> Config:
         """A variant's own training files replace the corpus's training set, and leave it its dev and test sets."""
@@ -152,7 +169,7 @@ def _metrics(request: Request, baseline: Config, tasks: dict[str, str]) -> tuple
     given = [request.get("primary") or usual[0], *request.get("metrics", [])]
     primary, *others = (f"task/{name}" if f"task/{name}" in tasks else name for name in given)
     names = tuple(dict.fromkeys([*usual, primary, *others, *tasks]))
-    offered = LIKELIHOOD_INPUTS + TRANSLATION_INPUTS * translates
+    offered = LIKELIHOOD_INPUTS + TRANSLATION_INPUTS if translates else LIKELIHOOD_INPUTS
     for name in [name for name in names if name not in tasks]:
         metric = registry.find("metric", name, "The primary metric" if name == primary else "A metric")
         for wanted in metric.inputs:
@@ -170,7 +187,10 @@ def _metrics(request: Request, baseline: Config, tasks: dict[str, str]) -> tuple
 def _tuned(request: Request) -> dict[str, list[Any]]:
     adjusted = {"parameters": "model.d_ff", "flops": "train.steps", "time": "train.steps"}.get(request.get("match", ""))
     scaled = ("model.d_model", "model.d_ff", "train.steps") if request.get("sizes") else ()
-    tune = {}
+    tune: dict[str, list[Any]] = {}
+    if "none" in request.get("tune", {}):
+        require(len(request["tune"]) == 1, "--tune=none and another --tune contradict each other.", "Leave out one.")
+        return tune
     for field, values in request.get("tune", {}).items():
         setting, cause = setting_named(field), f"{field} cannot be tuned."
         require(not setting.shared, cause, "All runs must share it.")
@@ -195,6 +215,32 @@ def _sizes(request: Request) -> tuple[float, ...]:
     return sizes
 
 
+def _with_defaults(study: Study, request: Request, changed: set[str]) -> Study:
+    """What makes a study fair, wherever its user has not chosen. `changed` are the fields that it varies."""
+    if "tune" not in request and RATE not in changed:
+        study = dataclasses.replace(study, tune={RATE: []})
+    if "match" not in request and "train.steps" not in study.tune:
+        study = dataclasses.replace(study, match="flops", match_is_default=True)
+    if "seeds" not in request:
+        study = dataclasses.replace(study, more_seeds=[seed + SEEDS_A_LOOK for seed in study.seeds])
+    return study
+
+
+def _require_options(study: Study) -> None:
+    if study.refine is not None:
+        require(0 <= study.refine <= 4, f"--refine cannot be {study.refine}.", "Give 0 to 4.")
+        require(study.tune, "--refine acts only on tuning.", "Leave it out, or give --tune.")
+        require(study.origin.method > 1, "This study goes on with the method of its release.", "Name a new --workdir.")
+    multiple = study.length_multiple
+    require(1 <= multiple <= 1024, f"--length_multiple cannot be {multiple}.", "Give 1 to 1,024.")
+    is_language_model = not study.baseline.model.has_encoder
+    require(multiple == 2 or is_language_model, "--length_multiple is for language models.", "Leave it out.")
+
+
+def tasks_of(request: Request) -> dict[str, str]:
+    return named_tasks([os.fspath(spec) for spec in request.get("task", [])])
+
+
 def baseline_of(request: Request) -> Config:
     name = request.get("preset", "base")  # It is empty for a Config that was built from nothing.
     return (preset(name) if name else Config()).override(request.get("baseline", {}))
@@ -207,7 +253,8 @@ def make_study(request: Request, baseline: Config, origin: Origin) -> Study:
         "Each run of a study has one host.",
         "Run the same command on each host, or use --launcher=slurm.",
     )
-    match, margin, seeds = request.get("match", ""), request.get("margin"), request.get("seeds", 3)
+    match, margin = request.get("match", ""), request.get("margin")
+    seeds = request.get("seeds", 3 if origin.method == 1 else SEEDS_A_LOOK)
     require(not match or match in BUDGETS, f"--match cannot be {match!r}.", suggest(match, BUDGETS))
     require(
         margin is None or 0 < margin < math.inf,
@@ -215,7 +262,7 @@ def make_study(request: Request, baseline: Config, origin: Origin) -> Study:
         "Give the smallest difference that matters, above 0 and in the units of the primary metric.",
     )
     require(1 <= seeds <= MAX_RUNS, f"The study cannot have {seeds} seeds.", f"Give 1 to {MAX_RUNS:,}.")
-    tasks = named_tasks([os.fspath(spec) for spec in request.get("task", [])])
+    tasks = tasks_of(request)
     primary, metrics = _metrics(request, baseline, tasks)
     study = Study(
         baseline,
@@ -225,23 +272,27 @@ def make_study(request: Request, baseline: Config, origin: Origin) -> Study:
         metrics,
         title=request.get("title", Study.title),
         tune=_tuned(request),
-        match=match,
+        match="" if match == "none" else match,
         sizes=_sizes(request),
         margin=margin,
         file=request.get("file", ""),
         tasks=tasks,
         origin=origin,
+        refine=request.get("refine"),
+        length_multiple=request.get("length_multiple", 2),
     )
     for name in baseline.train.tracker_names:
         registry.find("tracker", name, "A tracker")
-    baseline.override({"train.seed": study.seeds[-1]})
 
     wanted = [(label(changes), changes) for changes in _varied(request)] + list(request.get("variants", {}).items())
     require(wanted, "The study has no variants.", "Give --vary=FIELD=A,B, or a --study file with [vary] or [variants].")
+    if origin.method > 1:
+        study = _with_defaults(study, request, {field for _, changes in wanted for field in changes})
+    _require_options(study)
+    baseline.override({"train.seed": max(study.seeds + study.more_seeds)})
     require(
         (runs := len(wanted) * seeds * len(study.sizes)) <= MAX_RUNS,
-        f"The study is too large: its {len(wanted):,} variants{' in a grid' * bool(request.get('grid'))} "
-        f"need {runs:,} runs.",
+        f"The study is too large: its {len(wanted):,} variants need {runs:,} runs.",
         f"Plan at most {MAX_RUNS:,}.",
     )
     variants, by_flags = {BASELINE: study.variants[0]}, request.get("varied_by_flags", ())

@@ -33,8 +33,10 @@ KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "task": ((list, str), "a list of files"),
     "margin": ((float, int), "a number"),
     "tune": ((list, dict, str), 'a list such as ["train.learning_rate"], or a table of values'),
+    "refine": ((int,), "a whole number"),
     "match": _TEXT,
     "sizes": ((list, str), "a list of numbers"),
+    "length_multiple": ((int,), "a whole number"),
     "jobs": ((int,), "a whole number"),
     "launcher": _TEXT,
     "slurm": ((dict, list), "a table of sbatch's options"),
@@ -161,6 +163,8 @@ def read_study_file(name: str) -> Request:
 def merged(file: Request, given: Request) -> Request:
     """What is `given` overrides the file. Tables are joined, and so are the plugins."""
     tables = {key: file.get(key, {}) | value for key, value in given.items() if isinstance(value, dict)}
+    if "tune" in given and "none" in file.get("tune", {}) | given["tune"]:
+        tables["tune"] = given["tune"]
     plugins = list(dict.fromkeys([*file.get("plugins", []), *map(os.fspath, given.get("plugins", []))]))
     request: Request = file | given | tables | {"plugins": plugins, "varied_by_flags": list(given.get("vary", {}))}
     launcher, jobs = request.get("launcher", "local"), request.get("jobs", 1)
@@ -176,14 +180,15 @@ def as_command(file: str | None, given: Request) -> str:
     if asked.keys() & {"variants", "title"}:
         arguments = ({"study": file} if file else {}) | asked | {"workdir": _AGAIN}
         return f"transformer_jax.ablate({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
-    flags = [f"--study={file}"] * bool(file) + [f"--plugin={spec}" for spec in asked.pop("plugins", [])]
+    flags = [f"--study={file}"] if file else []
+    flags += [f"--plugin={spec}" for spec in asked.pop("plugins", [])]
     for key, value in sorted(asked.items(), key=lambda item: list(KEYS).index(item[0])):
         if key == "baseline":
             flags += [f"--{name}={_joined(setting, '/')}" for name, setting in value.items()]
         elif key == "task":
             flags += [f"--task={spec}" for spec in value]
         elif isinstance(value, dict):
-            flags += [f"--{key}={name}{'=' * bool(values)}{_joined(values)}" for name, values in value.items()]
+            flags += [f"--{key}={name}={_joined(x)}" if x else f"--{key}={name}" for name, x in value.items()]
         else:
             flags.append(f"--{key}={_joined(value)}")
     return shlex.join(["transformer-jax", "ablate", *flags, f"--workdir={_AGAIN}"])

@@ -1,16 +1,21 @@
 """Compute multipliers: the FLOPs that the baseline would need to reach a variant's loss, over the variant's FLOPs.
 
-The baseline's loss is fitted as E + A * FLOPs^-alpha. A few sizes hardly fix alpha, so each value of it is weighted by
-its likelihood, and the interval is over all of them and over the noise of the runs.
+The baseline's loss is fitted as E + A * FLOPs^-alpha, and a multiplier is read off that curve. A few sizes hardly fix
+alpha, so its interval is over all values of alpha, each weighted by its likelihood, and over the noise of the runs.
 """
 
-from collections.abc import Sequence
+import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from transformer_jax.studies.analysis import tuning, verdicts
+from transformer_jax.studies.analysis.significance import ALPHA
+from transformer_jax.studies.plan.planner import Plan, Result
+
 LIMIT = 1000.0  # No multiplier is stated beyond this, or below its inverse.
 HOLDS_WITHIN = 1.25  # A gain holds if its multiplier changes by less than this factor over the ladder.
+SIZES_FOR_A_TREND = 3
 _ALPHAS, _DRAWS = np.linspace(0.01, 0.8, 40), 4000
 
 
@@ -18,8 +23,45 @@ class Point(NamedTuple):
     """An arm's loss for each seed. `variance` is what its mean has beside the seeds': from tuning and the test set."""
 
     flops: float
-    losses: Sequence[float]
+    losses: list[float]
     variance: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        return statistics.fmean(self.losses)
+
+
+class Fit(NamedTuple):
+    """loss = floor + scale * FLOPs^-alpha"""
+
+    floor: float
+    scale: float
+    alpha: float
+
+    def multiplier(self, point: Point) -> float:
+        needed = (np.log(self.scale) - np.log(max(point.loss - self.floor, 1e-300))) / self.alpha
+        return float(np.exp(np.clip(needed - np.log(point.flops), -np.log(LIMIT), np.log(LIMIT))))
+
+
+class Ladder(NamedTuple):
+    """`points` are of the arms that count, and `trends` by the variant's name."""
+
+    points: dict[Plan, Point]
+    multipliers: dict[Plan, dict[str, Any]]
+    trends: dict[str, str]
+    fit: Fit | None
+
+
+def fit(points: list[Point]) -> Fit:
+    """By least squares on the mean losses, for each alpha. Of equal fits, the one whose floor is nearest to 0."""
+    flops, losses = np.array([point.flops for point in points], float), np.array([point.loss for point in points])
+    fits = []
+    for alpha in np.arange(1, 81) / 100:
+        relative = (flops / flops.max()) ** -alpha
+        scale, floor = np.polyfit(relative, losses, 1)
+        misfit = round(float(((floor + scale * relative - losses) ** 2).sum()), 14)
+        fits.append((misfit, abs(floor), Fit(float(floor), float(scale * flops.max() ** alpha), float(alpha))))
+    return min(fits)[2]
 
 
 class _Curves(NamedTuple):
@@ -38,10 +80,10 @@ class _Curves(NamedTuple):
         return needed.clip(-np.log(LIMIT), np.log(LIMIT))
 
 
-def _fit(points: list[Point], variances: np.ndarray, rng: np.random.Generator) -> _Curves:
+def _draw_curves(points: list[Point], variances: np.ndarray, rng: np.random.Generator) -> _Curves:
     """`variances` [draws points] are those of the points' means."""
     flops = max(point.flops for point in points)
-    x, y = np.log([point.flops / flops for point in points]), np.array([np.mean(point.losses) for point in points])
+    x, y = np.log([point.flops / flops for point in points]), np.array([point.loss for point in points])
     fall = (np.expm1(-_ALPHAS[:, None] * x) / _ALPHAS[:, None])[None]  # [1 alphas points]
     weights = 1 / variances[:, None]
 
@@ -60,35 +102,78 @@ def _fit(points: list[Point], variances: np.ndarray, rng: np.random.Generator) -
     return _Curves(flops, _ALPHAS[which[1]], middle - drawn * mean(fall)[..., 0][which], drawn)
 
 
-def _trend(change: np.ndarray, has_interval: bool) -> str:
-    low, high = np.quantile(change, [0.025, 0.975])
-    if has_interval and max(-low, high) < np.log(HOLDS_WITHIN):
-        return "holds"
-    return "undecided" if not has_interval or low <= 0 <= high else "grows" if low > 0 else "shrinks"
-
-
-def multipliers(baseline: list[Point], variant: list[Point]) -> tuple[list[dict[str, Any]], str]:
-    """The multiplier at each of the variant's sizes, and whether it `grows`, `holds`, `shrinks` or is `undecided`.
-
-    There are none if the baseline has no two sizes, or does not get better with size.
-    """
-    means = [float(np.mean(point.losses)) for point in baseline]
-    if len(baseline) < 2 or not variant or means[-1] >= means[0]:
-        return [], "undecided"
+def log_multipliers(baseline: list[Point], variant: list[Point]) -> list[np.ndarray]:
+    """Draws for each of the variant's sizes. There are none unless the baseline gets better from size to size."""
+    if len(baseline) < 2 or baseline[-1].loss >= baseline[0].loss:
+        return []
     rng, points = np.random.default_rng(0), baseline + variant
     freedom = sum(len(point.losses) - 1 for point in points)
     squares = sum(len(point.losses) * np.var(point.losses) for point in points)
-    noise = squares / rng.chisquare(max(1, freedom), (_DRAWS, 1)) + (1e-6 * means[0]) ** 2
+    noise = squares / rng.chisquare(max(1, freedom), (_DRAWS, 1)) + (1e-6 * baseline[0].loss) ** 2
     variances = noise / [len(point.losses) for point in points] + [point.variance for point in points]
-    curves, found, draws = _fit(baseline, variances[:, : len(baseline)], rng), [], []
-    for point, variance in zip(variant, variances.T[len(baseline) :], strict=True):
-        loss = float(np.mean(point.losses))
-        draws.append(curves.log_multipliers(point.flops, rng.normal(loss, np.sqrt(variance))))
-        low, value, high = np.exp(np.quantile(draws[-1], [0.025, 0.5, 0.975])).tolist()
-        interval = {"low": low, "high": high} if freedom else {"low": None, "high": None}
-        found.append({"value": value, **interval, "extrapolated": not min(means) <= loss <= max(means)})
-    # A draw at the limit says nothing of a change, so it counts against every trend.
-    unknown = np.maximum(abs(draws[0]), abs(draws[-1])) >= np.log(LIMIT)
+    curves = _draw_curves(baseline, variances[:, : len(baseline)], rng)
+    return [
+        curves.log_multipliers(point.flops, rng.normal(point.loss, np.sqrt(variance)))
+        for point, variance in zip(variant, variances.T[len(baseline) :], strict=True)
+    ]
+
+
+def trend(draws: list[np.ndarray], alpha: float) -> str:
+    """Whether a multiplier `grows`, `holds` or `shrinks` from the smallest size to the largest, or is `undecided`."""
     change = draws[-1] - draws[0]
-    change = np.where(unknown & (change == 0), np.log(LIMIT) * (-1) ** np.arange(_DRAWS), change)
-    return found, _trend(change, freedom > 0 and len(variant) > 1)
+    # A draw at the limit says nothing of a change, so it counts against every trend.
+    unknown = (np.maximum(abs(draws[0]), abs(draws[-1])) >= np.log(LIMIT)) & (change == 0)
+    change = np.where(unknown, np.log(LIMIT) * (-1) ** np.arange(_DRAWS), change)
+    low, high = np.quantile(change, [alpha / 2, 1 - alpha / 2])
+    if max(-low, high) < np.log(HOLDS_WITHIN):
+        return "holds"
+    return "grows" if low > 0 else "shrinks" if high < 0 else "undecided"
+
+
+def points_of(ladder: list[list[Plan]], results: dict[Plan, list[Result]]) -> dict[Plan, Point]:
+    """In nats for each token of the baseline. The references are equal, so these compare whatever the tokenizers."""
+    counts = {plan: np.array([one["counts"]["perplexity"] for one in own], float) for plan, own in results.items()}
+    tokens, points = next((own[0, :, 1].sum() for own in counts.values()), 1), {}
+    for plans in ladder:
+        for plan in [plan for plan in plans if plan in counts]:
+            nats, theirs = counts[plan][..., 0], counts.get(plans[0], counts[plan])[..., 0]
+            by_sentence = nats.mean(0) - theirs.mean(0)
+            flops = results[plan][0].get("flops", plan.seeds[0].flops)
+            points[plan] = Point(
+                flops, (nats.sum(1) / tokens).tolist(), len(by_sentence) * by_sentence.var() / tokens**2
+            )
+    return points
+
+
+def _stated(point: Point, draws: np.ndarray, baseline: list[Point], curve: Fit) -> dict[str, Any]:
+    """Beyond the baseline's own losses the curve is a guess, so there a multiplier is only a bound."""
+    low, high = np.exp(np.quantile(draws, [ALPHA / 2, 1 - ALPHA / 2])).tolist()
+    value = curve.multiplier(point)
+    low, high = min(low, value), max(high, value)
+    if point.loss < min(one.loss for one in baseline):
+        return {"value": low, "low": low, "high": None, "extrapolated": True, "bound": "lower"}
+    if point.loss > max(one.loss for one in baseline):
+        return {"value": high, "low": None, "high": high, "extrapolated": True, "bound": "upper"}
+    interval = {"low": low, "high": high} if len(point.losses) > 1 else {"low": None, "high": None}
+    return {"value": value, **interval, "extrapolated": False}
+
+
+def multipliers(ladder: list[list[Plan]]) -> Ladder:
+    """From the arms that learned, at the sizes where the baseline did. `ladder` has the plans of each size."""
+    sound = [plan for plans in ladder if not verdicts.fault(plans[0]) for plan in plans if not verdicts.fault(plan)]
+    points = points_of(ladder, {plan: verdicts.learned(plan) for plan in sound})
+    for plan, point in points.items():
+        points[plan] = point._replace(variance=point.variance + tuning.allowance(plan) ** 2)
+    baseline, *variants = ([plan for plan in sizes if plan in points] for sizes in zip(*ladder, strict=True))
+    curve = [points[plan] for plan in baseline]
+    if len(curve) < 2 or (fitted := fit(curve)).scale <= 0 or any(x.is_pending for plans in ladder for x in plans):
+        return Ladder(points, {}, {}, None)
+    found = Ladder(points, {}, {}, fitted)
+    for own in variants:
+        if own and not verdicts.differing_code(baseline + own):
+            draws = log_multipliers(curve, [points[plan] for plan in own])
+            for plan, drawn in zip(own, draws, strict=False):
+                found.multipliers[plan] = _stated(points[plan], drawn, curve, fitted)
+            if len(draws) >= SIZES_FOR_A_TREND and all(len(points[plan].losses) > 1 for plan in own):
+                found.trends[own[0].arm.variant.name] = trend(draws, ALPHA / len(variants))
+    return found

@@ -1,102 +1,105 @@
 """Whether two systems differ, given the luck of the seeds and the luck of the test sentences.
 
-The variance of a difference is Welch's between seeds, plus that of a paired bootstrap over sentences (Koehn 2004).
-Seeds are never resampled: three of them have far too few resamples, and would find differences that are not there.
+The variance of a difference is that of a t-test between seeds, plus that of a paired bootstrap over sentences (Koehn
+2004). Seeds are never resampled: a few of them have too few resamples, and would find differences that are not there.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 ALPHA, POWER, RESAMPLES, MOST_SEEDS = 0.05, 0.8, 1000, 1000
 
 
 class Sample(NamedTuple):
-    """One system's score for each seed, and its mean over the seeds on each resample of the sentences.
-
-    `by_run` is the variance over resamples that is particular to one run, which more seeds average away.
-    """
+    """One system's score for each seed, and [seeds resamples] its score on each resample of the sentences."""
 
     scores: np.ndarray
     resampled: np.ndarray
     sentences: int
-    by_run: float = 0.0
 
 
 class Difference(NamedTuple):
-    """With fewer than two seeds on either side there is only the estimate.
+    """A variant's score less the baseline's. With fewer than two seeds on either side there is only the estimate.
 
-    With n seeds on each side, the variance would be `per_seed / n + floor`.
+    Attributes:
+      per_seed, floor: with n seeds on each side, the variance would be `per_seed / n + floor`.
+      below, above: how far below and above the estimate the difference might lie if both were tuned perfectly.
     """
 
     estimate: float
-    low: float | None = None
-    high: float | None = None
-    p_value: float | None = None
     standard_error: float | None = None
-    degrees_of_freedom: float | None = None
+    degrees_of_freedom: float = 1.0
     per_seed: float = 0.0
     floor: float = 0.0
+    is_paired: bool = False
+    below: float = 0.0
+    above: float = 0.0
 
-    def detectable(self, comparisons: int) -> float | None:
-        """The true difference that would be found with 80% power, at the strictest level of Holm's correction."""
-        if self.standard_error is None:
-            return None
-        quantiles = stats.t.ppf([1 - ALPHA / comparisons / 2, POWER], self.degrees_of_freedom)
-        return float(quantiles.sum() * self.standard_error)
+    @property
+    def beyond_zero(self) -> float:
+        """By how much it differs from 0, after the side that loses is credited with its allowance."""
+        return max(self.estimate - self.below, -self.estimate - self.above)
 
-    def p_outside(self, margin: float) -> float:
-        """Twice the p-value of two one-sided tests (Schuirmann 1987), so under 0.05 if the interval is within."""
-        room = margin - abs(self.estimate)
+    def within(self, margin: float) -> float:
+        """By how much it stays within the margin, whichever side is credited."""
+        return margin - max(self.estimate + self.above, -self.estimate + self.below)
+
+    def p_value(self, distance: float) -> float:
+        """Two-sided for `beyond_zero`. For `within`, twice that of two one-sided tests (Schuirmann 1987)."""
         if not self.standard_error:
-            return float(room <= 0 or self.standard_error is None)
-        return min(1.0, float(2 * stats.t.sf(room / self.standard_error, self.degrees_of_freedom)))
+            return 1.0 if self.standard_error is None or distance < 1e-9 else 0.0
+        return min(1.0, 2 * float(special.stdtr(self.degrees_of_freedom, -distance / self.standard_error)))
 
-    def seeds_needed(self, now: int, comparisons: int, margin: float | None) -> int | None:
+    def interval(self) -> tuple[float, float] | tuple[None, None]:
+        if self.standard_error is None:
+            return None, None
+        half = float(special.stdtrit(self.degrees_of_freedom, 1 - ALPHA / 2)) * self.standard_error
+        return self.estimate - self.below - half, self.estimate + self.above + half
+
+    def detectable(self, alpha: float) -> float:
+        """The true difference that a test at this level would find with 80% power."""
+        quantiles = special.stdtrit(self.degrees_of_freedom, [1 - alpha / 2, POWER])
+        return float(quantiles.sum() * (self.standard_error or 0) + max(self.below, self.above))
+
+    def seeds_needed(self, now: int, alpha: float, margin: float | None) -> int | None:
         """The seeds that would give a verdict with 80% power if the estimate is the truth, if `MOST_SEEDS` can."""
         seeds = np.arange(now + 1, MOST_SEEDS + 1)
-        quantiles = stats.t.ppf(1 - ALPHA / comparisons / 2, 2 * seeds - 2) + stats.t.ppf(POWER, 2 * seeds - 2)
-        distance = max(abs(self.estimate), (margin or 0) - abs(self.estimate))
-        enough = seeds[quantiles * np.sqrt(self.per_seed / seeds + self.floor) <= distance]
+        freedom = seeds - 1 if self.is_paired else 2 * seeds - 2
+        quantiles = special.stdtrit(freedom, 1 - alpha / 2) + special.stdtrit(freedom, POWER)
+        distance = max(self.beyond_zero, self.within(margin or 0))
+        enough = seeds[quantiles * np.sqrt(self.per_seed / seeds + self.floor) < distance]
         return int(enough[0]) if len(enough) else None
 
 
+@functools.lru_cache(4)
 def resamples(sentences: int, count: int = RESAMPLES) -> np.ndarray:
     """How often each sentence is drawn, [count sentences]. All systems get the same draws, which pairs them."""
     return np.random.default_rng(0).multinomial(sentences, np.full(sentences, 1 / sentences), count).astype(float)
 
 
-def sample(counts: np.ndarray, metric: Callable[[np.ndarray], float], draws: np.ndarray) -> Sample:
-    """From counts [seeds sentences kinds]."""
-    scores = np.array([metric(seed.sum(0)) for seed in counts])
-    resampled = np.array([[metric(total) for total in draws @ seed] for seed in counts])
-    by_run = (resampled - scores[:, None]).var(axis=0, ddof=1).mean() if len(counts) > 1 else 0.0
-    return Sample(scores, resampled.mean(axis=0), counts.shape[1], float(by_run))
-
-
-def compare(variant: Sample, baseline: Sample, tuning: float = 0.0) -> Difference:
-    """A 95% t interval and a two-sided p-value, with Satterthwaite's (1946) degrees of freedom.
-
-    `tuning` is the variance that comes from not knowing either side's best settings exactly.
-    """
-    sides, estimate = (variant, baseline), float(variant.scores.mean() - baseline.scores.mean())
-    if min(len(side.scores) for side in sides) < 2:
+def compare(variant: Sample, baseline: Sample, paired: bool = False, more_variance: float = 0.0) -> Difference:
+    """By Welch's test, or seed by seed if they are `paired`. The degrees of freedom are Satterthwaite's (1946)."""
+    estimate = float(variant.scores.mean() - baseline.scores.mean())
+    if min(len(variant.scores), len(baseline.scores)) < 2:
         return Difference(estimate)
-    parts = [(side.scores.var(ddof=1) / len(side.scores), len(side.scores) - 1) for side in sides]
-    sentences = float(np.var(variant.resampled - baseline.resampled, ddof=1))
-    # The tuning variance is scaled by the spread of the same seeds, so it brings no degrees of freedom of its own.
-    parts = [(part + tuning / 2, count) for part, count in parts] + [(sentences, max(1, variant.sentences - 1))]
-    variance = float(sum(part for part, _ in parts))
-    if variance < 1e-20:  # Every run gave the same output, as on a task that all solve.
-        return Difference(estimate, estimate, estimate, float(abs(estimate) < 1e-9), 0.0, 1.0)
-    freedom, error = float(variance**2 / sum(part**2 / count for part, count in parts)), variance**0.5
-    margin = float(stats.t.ppf(1 - ALPHA / 2, freedom)) * error
-    p_value = float(2 * stats.t.sf(abs(estimate) / error, freedom))
-    per_seed = float(sum(side.scores.var(ddof=1) + side.by_run for side in sides))
-    floor = tuning + max(0.0, sentences - sum(side.by_run / len(side.scores) for side in sides))
-    return Difference(estimate, estimate - margin, estimate + margin, p_value, error, freedom, per_seed, floor)
+    sides = [variant, baseline]
+    if paired:
+        sides = [Sample(variant.scores - baseline.scores, variant.resampled - baseline.resampled, variant.sentences)]
+    seeds = np.array([len(side.scores) for side in sides])
+    between_seeds = np.array([side.scores.var(ddof=1) for side in sides])
+    between_sentences = float(np.var(variant.resampled.mean(0) - baseline.resampled.mean(0), ddof=1))
+    parts = np.append(between_seeds / seeds + more_variance / len(sides), between_sentences)
+    if (variance := float(parts.sum())) < 1e-20:  # Every run gave the same output, as on a task that all solve.
+        return Difference(estimate, 0.0)
+    freedom = variance**2 / float((parts**2 / np.append(seeds - 1, max(1, variant.sentences - 1))).sum())
+    # Some of the bootstrap's variance is particular to one run, and more seeds average that away too.
+    by_run = np.array([(side.resampled - side.scores[:, None]).var(axis=0, ddof=1).mean() for side in sides])
+    floor = more_variance + max(0.0, between_sentences - float((by_run / seeds).sum()))
+    return Difference(estimate, variance**0.5, freedom, float((between_seeds + by_run).sum()), floor, paired)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -1,95 +1,186 @@
-"""Compares each variant with the baseline at one size, and says what may be concluded."""
+"""How a verdict is reached, from the runs of one size. `docs/studies.md` gives the reasons for each step.
 
-import functools
-from typing import Any, NamedTuple
+1. Each arm has been tuned, and then trained with the same fresh seeds.
+2. An arm whose seeds crashed or stalled is called so, and is not compared (`fault`).
+3. Each other variant is compared with the baseline seed by seed, allowing for imperfect tuning (`compare`).
+4. The p-values are corrected for the number of looks and of variants, and then read (`decide`).
+5. The undecided variants get more seeds, and one more look. Earlier verdicts stand (`undecided`, `judge`).
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from transformer_jax.evaluation.statistics import Metric
+from transformer_jax.evaluation.statistics import Metric, metric_named
 from transformer_jax.studies.analysis import significance, tuning
-from transformer_jax.studies.analysis.significance import ALPHA, Difference
+from transformer_jax.studies.analysis.significance import ALPHA, Difference, Sample
 from transformer_jax.studies.plan.planner import Plan, Result
+from transformer_jax.studies.spec import Study
 
-_resamples = functools.lru_cache(2)(significance.resamples)
-
-
-class Outcome(NamedTuple):
-    """An arm's plan, and the result of each of its seeds."""
-
-    plan: Plan
-    results: list[Result]
-
-    @property
-    def done(self) -> list[Result]:
-        return [result for result in self.results if result["status"] == "done"]
-
-    @property
-    def dev_losses(self) -> list[float]:
-        return [result["dev_loss"] for result in self.done if result.get("dev_loss") is not None]
-
-    def count(self, status: str) -> int:
-        return sum(result["status"] == status for result in self.results)
+SEEDS_TO_PAIR = 4  # With fewer, a paired test has too many false findings.
+AFFORDABLE_SEEDS = 50
 
 
-def per_dev_loss(scores: list[list[float]], outcomes: list[Outcome]) -> float:
-    """How far a score moves with the dev loss, by how far each moves from seed to seed. That is an upper estimate."""
-    deviation = tuning.pooled_deviation([outcome.dev_losses for outcome in outcomes])
-    return tuning.pooled_deviation(scores) / deviation if deviation else 0.0
+class Verdict(NamedTuple):
+    """Of one variant.
+
+    Attributes:
+      word: better, worse, equivalent, undecided, unstable, did not learn or crashed.
+      limit: what keeps it undecided. That is `seeds`, `test set` or `tuning`, or a reason why it was not tested.
+      alpha: the strictest level at which its p-value was tested, before any correction.
+      seeds: how many seeds were looked at.
+    """
+
+    word: str
+    limit: str = ""
+    difference: Difference | None = None
+    p_holm: float | None = None
+    alpha: float = ALPHA
+    seeds: int = 0
+    seeds_needed: int | None = None
 
 
-def compared(metric: Metric, outcomes: list[Outcome]) -> tuple[list[dict[str, Any]], dict[int, Difference]]:
-    """For each arm its entry in `report.json`, which is empty if no seed is done, and by index its difference."""
-    samples = {}
-    for index, outcome in enumerate(outcomes):
-        if outcome.done:
-            counts = np.array([result["counts"][metric.name] for result in outcome.done], float)
-            samples[index] = significance.sample(counts, metric, _resamples(counts.shape[1]))
-    slope = per_dev_loss([sample.scores.tolist() for sample in samples.values()], outcomes)
-    entries: list[dict[str, Any]] = [{} for _ in outcomes]
-    differences, baseline = {}, outcomes[0]
-    for index, sample in samples.items():
-        deviation = float(sample.scores.std(ddof=1)) if len(sample.scores) > 1 else None
-        entries[index] = {"mean": float(sample.scores.mean()), "std": deviation}
-        own = outcomes[index]
-        if not (index and 0 in samples) or (
-            metric.per_token and own.done[0]["tokenizer"] != baseline.done[0]["tokenizer"]
-        ):
-            continue
-        noise = tuning.pooled_deviation([own.dev_losses, baseline.dev_losses])
-        untuned = slope**2 * tuning.difference_variance(own.plan, baseline.plan, noise)
-        found = differences[index] = significance.compare(sample, samples[0], untuned)
-        entries[index] |= {"difference": found.estimate, "low": found.low, "high": found.high, "p_value": found.p_value}
-    return entries, differences
+def learned(plan: Plan) -> list[Result]:
+    return [one for one in plan.seed_results if one["status"] == "done" and not tuning.has_stalled(plan, one)]
 
 
-def judged(
-    metric: Metric, outcomes: list[Outcome], margin: float | None
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """For the primary metric: each arm's entry with Holm's correction, and its verdict."""
-    entries, differences = compared(metric, outcomes)
-    tested = {index: found for index, found in differences.items() if found.p_value is not None}
-    corrected = significance.holm([found.p_value or 0 for found in tested.values()])
-    outside = significance.holm([found.p_outside(margin) if margin else 1 for found in tested.values()])
-    verdicts: list[dict[str, Any]] = [{"verdict": "undecided", "seeds_needed": None} for _ in outcomes]
-    verdicts[0]["verdict"] = "equivalent"  # To itself.
-    for (index, found), p_value, p_outside in zip(tested.items(), corrected, outside, strict=True):
-        entries[index] |= {
-            "p_holm": p_value,
-            "significant": p_value < ALPHA,
-            "detectable": found.detectable(len(tested)),
-        }
-        own, baseline = outcomes[index], outcomes[0]
-        verdict = "better" if (found.estimate > 0) == metric.higher_is_better else "worse"
-        verdict = "equivalent" if p_outside < ALPHA else verdict if p_value < ALPHA else "undecided"
-        # The seeds that did not diverge flatter their side, so they cannot speak in its favour.
-        if (own.count("diverged") and verdict != "worse") or (baseline.count("diverged") and verdict != "better"):
-            continue
-        seeds = min(len(own.done), len(baseline.done))
-        needed = found.seeds_needed(seeds, len(tested), margin) if verdict == "undecided" else None
-        verdicts[index] = {"verdict": verdict, "seeds_needed": needed}
-    for index, outcome in enumerate(outcomes[1:], 1):
-        if index in differences and index not in tested:
-            verdicts[index]["seeds_needed"] = 3
-        if 1 < len(outcome.results) == outcome.count("diverged") == len(outcomes[0].done):
-            verdicts[index]["verdict"] = "worse"
-    return entries, verdicts
+def has_crashed(plan: Plan) -> bool:
+    return any(one and one["status"] == "crashed" for one in [plan.failure, *plan.seed_results])
+
+
+def fault(plan: Plan, seeds: int | None = None) -> str:
+    """What is wrong with an arm, by its first `seeds` or by all. One stalled seed is forgiven."""
+    results = plan.seed_results[:seeds]
+    stalled = sum(tuning.has_stalled(plan, one) for one in results)
+    if any(one and one["status"] == "crashed" for one in [plan.failure, *results]):
+        return "crashed"
+    if plan.is_pending:
+        return "pending"
+    if stalled == len(results):
+        return "did not learn"
+    return "unstable" if stalled > 1 else ""
+
+
+def differing_code(plans: list[Plan]) -> list[str]:
+    """The package's files that compute, and whose code was not the same in all runs of these arms."""
+    versions = {x["package"]: x for plan in plans for one in plan.results.values() for x in one.get("code", [])}
+    if len(versions) < 2:
+        return []
+    sources = [version.get("sources") or {} for version in versions.values()]
+    if not all(sources):
+        return ["the package"]
+    return sorted(
+        {name for one in sources for other in sources for name in one if other.get(name, one[name]) != one[name]}
+    )
+
+
+def _obstacle(plan: Plan, baseline: Plan, seeds: int) -> str:
+    """Why two arms are not compared."""
+    if fault(baseline, seeds):
+        return "baseline"
+    if differing_code([plan, baseline]):
+        return "code"
+    for one in (plan, baseline):
+        if any(tuning.has_stalled(one, one.trials[field][value]) for field, value in list(one.chosen.items())[-1:]):
+            return "stalled trials"
+    if plan.arm.inputs.split == "dev" and not plan.arm.config.data.halve_dev and (plan.searches or baseline.searches):
+        return "tuned on the scored set"
+    return ""
+
+
+def sample(metric: Metric, results: list[Result]) -> Sample:
+    for result in results:  # Each keeps what is drawn, since the planner asks again and again.
+        if metric.name not in result.setdefault("resampled", {}):
+            counts = np.asarray(result["counts"][metric.name], float)
+            totals = significance.resamples(len(counts), significance.RESAMPLES) @ counts
+            result["resampled"][metric.name] = metric(counts.sum(0)), metric.of_each(totals)
+    scores, resampled = zip(*(result["resampled"][metric.name] for result in results), strict=True)
+    return Sample(np.array(scores), np.array(resampled), len(results[0]["counts"][metric.name]))
+
+
+def can_compare(metric: Metric, plan: Plan, baseline: Plan) -> bool:
+    return not metric.per_token or plan.arm.inputs.tokenizer == baseline.arm.inputs.tokenizer
+
+
+def compare(metric: Metric, plan: Plan, baseline: Plan, seeds: int) -> Difference | None:
+    """By their first `seeds`. It depends on these two arms alone. A seed that stalled is dropped with its pair."""
+    pairs = [
+        (own, theirs)
+        for own, theirs in zip(plan.seed_results[:seeds], baseline.seed_results, strict=False)
+        if not tuning.has_stalled(plan, own) and not tuning.has_stalled(baseline, theirs)
+    ]
+    if not pairs or not can_compare(metric, plan, baseline):
+        return None
+    own, theirs = (sample(metric, list(side)) for side in zip(*pairs, strict=True))
+    found = significance.compare(own, theirs, paired=len(pairs) >= SEEDS_TO_PAIR)
+    # Finer tuning could only improve each side, so each allowance widens one end alone.
+    own_gain, their_gain = tuning.allowance(plan, metric), tuning.allowance(baseline, metric)
+    if metric.higher_is_better:
+        return found._replace(below=their_gain, above=own_gain)
+    return found._replace(below=own_gain, above=their_gain)
+
+
+def decide(study: Study, differences: list[Difference | None]) -> list[Verdict]:
+    """Each p-value is multiplied by the number of looks, and then gets Holm's correction for all these variants."""
+    margin, higher_is_better = study.margin or 0, metric_named(study.primary).higher_is_better
+    p_differs = significance.holm([study.looks * x.p_value(x.beyond_zero) if x else 1 for x in differences])
+    p_within = significance.holm([study.looks * x.p_value(x.within(margin)) if x else 1 for x in differences])
+    found = []
+    for difference, differs, within in zip(differences, p_differs, p_within, strict=True):
+        if margin and within < ALPHA:
+            word = "equivalent"
+        elif difference and differs < ALPHA:
+            word = "better" if (difference.estimate > 0) == higher_is_better else "worse"
+        else:
+            word = "undecided"
+        is_tested = difference and difference.standard_error is not None
+        alpha = ALPHA / study.looks / len(differences)
+        found.append(Verdict(word, "", difference, differs if is_tested else None, alpha))
+    return found
+
+
+def _look(study: Study, plans: list[Plan], seeds: int, earlier: dict[Plan, Verdict]) -> list[Verdict]:
+    """At the first `seeds` of each variant that has no `earlier` verdict."""
+    (baseline, *variants), metric, found = plans, metric_named(study.primary), dict(earlier)
+    differences = []
+    for plan in variants:
+        if plan not in found and (word := fault(plan, seeds)):
+            found[plan] = Verdict(word)
+        elif plan not in found and (obstacle := _obstacle(plan, baseline, seeds)):
+            found[plan] = Verdict("undecided", obstacle)
+        differences.append(found[plan].difference if plan in found else compare(metric, plan, baseline, seeds))
+    decided = zip(variants, decide(study, differences), strict=True)
+    return [found.get(plan) or verdict._replace(seeds=seeds) for plan, verdict in decided]
+
+
+def undecided(study: Study, plans: list[Plan]) -> list[Plan]:
+    """The variants that were tested with their first seeds, and got no verdict."""
+    first = zip(plans[1:], _look(study, plans, len(study.seeds), {}), strict=True)
+    return [plan for plan, verdict in first if verdict.word == "undecided" and not verdict.limit]
+
+
+def judge(study: Study, plans: list[Plan]) -> list[Verdict]:
+    """For each variant. The baseline is the first of the `plans`."""
+    if any(plan.is_pending for plan in plans):
+        return [Verdict("crashed") if has_crashed(plan) else Verdict("undecided", "pending") for plan in plans[1:]]
+    found = _look(study, plans, len(study.seeds), {})
+    settled = {plan: one for plan, one in zip(plans[1:], found, strict=True) if len(plan.seeds) <= len(study.seeds)}
+    return found if len(settled) == len(found) else _look(study, plans, len(plans[0].seeds), settled)
+
+
+def with_limit(study: Study, verdict: Verdict) -> Verdict:
+    """Says what keeps a variant that was tested undecided."""
+    if verdict.word != "undecided" or verdict.limit:
+        return verdict
+    if not (found := verdict.difference) or found.standard_error is None:
+        return verdict._replace(limit="seeds", seeds_needed=max(SEEDS_TO_PAIR, 2 * verdict.seeds))
+    # A fixed number of seeds is one look.
+    needed = found.seeds_needed(max(verdict.seeds, SEEDS_TO_PAIR - 1), verdict.alpha * study.looks, study.margin)
+    if needed and needed <= AFFORDABLE_SEEDS:
+        return verdict._replace(limit="seeds", seeds_needed=needed)
+    widths = {
+        "seeds": 2 * (found.per_seed / AFFORDABLE_SEEDS) ** 0.5,
+        "test set": 2 * found.floor**0.5,
+        "tuning": found.below if found.estimate > 0 else found.above,
+    }
+    return verdict._replace(limit=max(widths, key=widths.__getitem__), seeds_needed=needed)

@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Literal, NamedTuple
 
 from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import Affects
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.config.tree import FIELDS, setting_named
+from transformer_jax.studies.plan.search import Grid
 from transformer_jax.studies.spec import Changes, Origin, Variant, digest, slug
+
+STALL_SHARE = 0.95  # Of the unigram loss.
 
 
 class Inputs(NamedTuple):
@@ -22,6 +26,11 @@ class Inputs(NamedTuple):
       weights: a hash of the model to `start` from.
       bleu_tokenizer: the one that was asked for, or else one that suits the script of the references.
       tasks: by metric, a hash of each task's questions.
+      left_out: how many training examples are left out, since they are in the dev or the test set.
+      left_for_test: a hash of the test set, if some are left out for its sake. Only then does training depend on it.
+      is_trained_on: whether some of the scored examples are in the training set all the same.
+      unigram_loss: that of the dev targets, under the frequencies of the training targets. Infinity: no run can stall.
+      findings: what a reader of the scores should know about the corpus.
     """
 
     texts: dict[str, str]
@@ -35,6 +44,11 @@ class Inputs(NamedTuple):
     weights: str = ""
     bleu_tokenizer: str = ""
     tasks: tuple[tuple[str, str], ...] = ()
+    left_out: int = 0
+    left_for_test: str = ""
+    is_trained_on: bool = False
+    unigram_loss: float = math.inf
+    findings: tuple[str, ...] = ()
 
     def asked(self, config: Config) -> Config:
         """As it is asked of training. The study has settled the warm-up, unless a pretrained model brings its own."""
@@ -44,13 +58,6 @@ class Inputs(NamedTuple):
 
     def resolved(self, config: Config) -> Config:
         return resolve(self.asked(config), pieces=self.pieces, start=self.start).config
-
-
-class Grid(NamedTuple):
-    """The values of a tuned field. A search begins at `values[start]`. A list has no start: all are tried."""
-
-    values: list[Any]
-    start: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,10 +74,16 @@ class Arm:
     scaled: Changes = dataclasses.field(default_factory=dict)
     matched: Changes = dataclasses.field(default_factory=dict)
     grids: dict[str, Grid] = dataclasses.field(default_factory=dict)
+    length_multiple: int = 2
 
     @functools.cached_property
     def resolved(self) -> Config:
         return self.inputs.resolved(self.config)
+
+    @property
+    def stall_loss(self) -> float:
+        """A run whose dev loss is not below this has not learned."""
+        return math.inf if self.origin.method == 1 else STALL_SHARE * self.inputs.unigram_loss
 
     @property
     def tokens_a_step(self) -> int:
@@ -78,7 +91,7 @@ class Arm:
 
     @property
     def name(self) -> str:
-        return self.variant.name + f", size {self.size:g}" * (self.size != 1)
+        return self.variant.name if self.size == 1 else f"{self.variant.name}, size {self.size:g}"
 
 
 def plugins_of(components: list[registry.Component]) -> dict[str, str]:
@@ -122,7 +135,7 @@ class Run:
         """Its folder under `runs/`."""
         arm, tuned = self.arm, {name: value for name, value in self.values if name in self.arm.grids}
         name = {"seed": f"seed-{self.seed}", "trial": f"trial-{slug(tuned)}", "timing": "timing"}[self.role]
-        return f"{arm.variant.folder}{f'-size-{arm.size:g}' * (arm.size != 1)}/{name}"
+        return f"{arm.variant.folder}/{name}" if arm.size == 1 else f"{arm.variant.folder}-size-{arm.size:g}/{name}"
 
     @property
     def name(self) -> str:
@@ -137,6 +150,11 @@ class Run:
     @property
     def flops(self) -> int:
         return self.arm.flops_per_token * self.arm.tokens_a_step * self.steps
+
+    @property
+    def cpu_devices(self) -> int:
+        """The split of a CPU changes the rounding, so it must not depend on --jobs or on the machine."""
+        return self.arm.config.parallel.cpu_devices or self.arm.config.parallel.group
 
     @property
     def config(self) -> Config:
@@ -160,6 +178,8 @@ class Run:
         metric = registry.find("metric", name)
         own = {flag: x for flag, x in settings.items() if flag in FIELDS or flag in metric.settings}
         plugins = _hashed_plugins(plugins_of([metric]), self.arm.origin)
+        if self.arm.length_multiple != 2:
+            own["length_multiple"] = self.arm.length_multiple
         return digest([inputs.scored_texts, inputs.bleu_tokenizer, own, plugins])
 
 
@@ -174,6 +194,8 @@ def _identity(run: Run) -> tuple[dict[str, Any], str, Changes]:
         "start": inputs.weights,
         "plugins": _hashed_plugins(plugins_of(config.components()), origin),
     }
+    if inputs.left_for_test:
+        recipe["test"] = inputs.left_for_test
     if config.data.tokenizer_from:
         recipe["tokenizer"] = inputs.tokenizer
     fingerprint = digest(recipe | {"settings": _hashed_settings(recipe["settings"], origin)})

@@ -49,6 +49,17 @@ def width_unit(configs: list[Config]) -> int:
     return math.lcm(2, *(layer.num_heads * (2 if layer.key_size % 2 == 0 else 1) for layer in layers))
 
 
+def whole_heads(config: Config, d_model: int) -> Changes:
+    """Even widths for the heads, where their number does not divide `d_model` so."""
+    if d_model % width_unit([config]) == 0:
+        return {}
+    factor, layers = d_model / config.model.d_model, config.model.layers
+    return {
+        "model.d_k": join_pattern([_multiple(layer.key_size * factor, 2) for layer in layers]),
+        "model.d_v": join_pattern([_multiple(layer.value_size * factor, 2) for layer in layers]),
+    }
+
+
 def _d_ff_factor(config: Config, count: Count, target: float) -> float:
     """The factor on d_ff that gives `target` parameters, which are linear in it. It is NaN if none depends on d_ff."""
     once, twice = count({}), count(_times(config, "d_ff", 2))
@@ -92,12 +103,12 @@ def matched_steps(arm: Arm, baseline: Arm, cost_ratio: float) -> Changes:
     return with_steps(arm.resolved, max(1, round(baseline.resolved.train.steps / cost_ratio)))
 
 
-def matched_flops(arm: Arm, baseline: Arm) -> Changes:
+def matched_flops(arm: Arm, baseline: Arm, must_match: bool) -> Changes:
     ratio = arm.flops_per_token * arm.tokens_a_step / (baseline.flops_per_token * baseline.tokens_a_step)
     changes = matched_steps(arm, baseline, ratio)
     steps = changes.get("train.steps", arm.resolved.train.steps)
     require(
-        abs(steps * ratio / baseline.resolved.train.steps - 1) <= COST_TOLERANCE,
+        not must_match or abs(steps * ratio / baseline.resolved.train.steps - 1) <= COST_TOLERANCE,
         f"The variant {arm.name!r} cannot be matched: no whole number of steps has the baseline's FLOPs.",
         "Raise train.steps.",
     )

@@ -17,6 +17,11 @@ class Duplicate(NamedTuple):
     of: str
     reason: str  # Empty if the settings are simply equal.
 
+    def described(self, name: str) -> str:
+        return (
+            f"{name} is the same as {self.of}: {self.reason}." if self.reason else f"{name} is the same as {self.of}."
+        )
+
 
 def _idle(study: Study, config: Config) -> dict[str, str]:
     """By name, why a setting makes no difference to this study."""
@@ -70,7 +75,9 @@ def without_duplicates(study: Study, arms: list[Arm]) -> tuple[list[Arm], dict[s
     duplicates = {}
 
     def program(arm: Arm) -> str:
-        return programs.get(arm) or programs.setdefault(arm, program_digest(arm.resolved.model))
+        return programs.get(arm) or programs.setdefault(
+            arm, program_digest(arm.resolved.model, arm.resolved.data.max_length)
+        )
 
     for arm in arms:
         meaning = _meaning(study, arm)

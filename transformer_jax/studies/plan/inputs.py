@@ -1,7 +1,9 @@
 """Reads every file that a study will need, so that a mistake in one shows before anything trains."""
 
+import dataclasses
 import hashlib
 import logging
+import math
 import tempfile
 
 import numpy as np
@@ -11,15 +13,14 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import resolve
 from transformer_jax.config.run import FILE_FIELDS
-from transformer_jax.data import answers
-from transformer_jax.data.answers import Exchange
-from transformer_jax.data.cache import open_cache, parts_of
+from transformer_jax.data.cache import TokenizedSplit, open_cache, parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.downloads import DOWNLOADS, fetch
-from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
+from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, require_scorable
 from transformer_jax.data.readers.reader import expand
 from transformer_jax.data.task_files import read_task
-from transformer_jax.data.token_files import TokenFile, is_token_file
+from transformer_jax.data.token_files import is_token_file
+from transformer_jax.data.validate import findings
 from transformer_jax.errors import UserError
 from transformer_jax.evaluation.bleu import choose_bleu_tokenizer
 from transformer_jax.evaluation.tasks import asked, require_fit
@@ -32,6 +33,8 @@ from transformer_jax.training.init_from import given_tokenizer, load_start
 
 logger = logging.getLogger(__name__)
 
+_MOST_COUNTED = 1 << 24  # Of more tokens, an evenly spread sample gives the frequencies.
+
 
 def weights_digest(bundle: Bundle | None) -> str:
     if bundle is None:
@@ -40,6 +43,11 @@ def weights_digest(bundle: Bundle | None) -> str:
     for _, array in sorted(flatten(bundle.parameters).items()):
         content.update(np.asarray(array).tobytes())
     return content.hexdigest()
+
+
+def held_out(corpus: Corpus) -> Corpus:
+    """Where training has the first half of the dev set, this has the second."""
+    return corpus if corpus.dev_half is None else dataclasses.replace(corpus, dev_half=1)
 
 
 def scored_pairs(corpus: Corpus, split: str) -> list[tuple[str, str]]:
@@ -52,7 +60,7 @@ def _references(config: Config, corpus: Corpus, split: str) -> list[str]:
     else:
         texts = ["".join(part for document in corpus.documents(split) for part in document)]
         texts += [sha256(to_path(name)) for name in corpus.splits[split].text if is_token_file(name)]
-    require(any(texts), f"The {split} set has no text to be scored on.", "Give it some.")
+    require(any(texts), f"The {split} set has too little text to be scored on.", "Give it more, or give a test set.")
     return texts
 
 
@@ -62,6 +70,20 @@ def _bleu_tokenizer(config: Config, references: list[str]) -> str:
         return tokenizer
     is_given = "decode.bleu_tokenizer" in config.explicit
     return choose_bleu_tokenizer(references, tokenizer, is_given, "--decode.bleu_tokenizer")
+
+
+def _unigram_loss(splits: dict[str, TokenizedSplit], pieces: int) -> float:
+    """What a model reaches that knows only how common each token is. Each is counted once more than it occurs."""
+
+    def counts(split: str) -> np.ndarray:
+        parts = [part.target.tokens for part in parts_of(splits, split).values()]
+        sampled = np.concatenate([tokens[:: 1 + sum(map(len, parts)) // _MOST_COUNTED] for tokens in parts])
+        return np.bincount(sampled[sampled >= 0].astype(int), minlength=pieces)
+
+    if not parts_of(splits, "dev"):
+        return math.inf
+    train, dev = counts("train") + 1, counts("dev")
+    return float(dev @ -np.log(train / train.sum()) / dev.sum())
 
 
 def _is_elsewhere(config: Config) -> bool:
@@ -74,7 +96,9 @@ def _is_elsewhere(config: Config) -> bool:
             return False
 
     specs = [spec for field in FILE_FIELDS if (spec := getattr(config.data, field))]
-    return config.data.corpus != "demo" and not any(map(exists, specs + [""] * (config.data.corpus in DOWNLOADS)))
+    if config.data.corpus in DOWNLOADS:
+        specs.append("")
+    return config.data.corpus != "demo" and not any(map(exists, specs))
 
 
 class InputReader:
@@ -92,6 +116,15 @@ class InputReader:
                 self._known[key] = self._read(config.without_strays(), scratch)
         return self._known[key]
 
+    def lacks_test_set(self, config: Config) -> bool:
+        if self._dry_run and _is_elsewhere(config):
+            return False
+        with tempfile.TemporaryDirectory() as scratch:
+            return (
+                "test"
+                not in find_corpus(resolve(config.without_strays(), start=load_start(config)[0]).config, scratch).splits
+            )
+
     def _read(self, given: Config, scratch: str) -> Inputs:
         start, bundle = load_start(given)
         config = resolve(given, start=start).config
@@ -106,27 +139,33 @@ class InputReader:
             "Give it a dev set, and if you can a test set.",
         )
         split = "test" if "test" in corpus.splits else "dev"
-        references, texts = _references(config, corpus, split), corpus.fingerprints()
+        references, texts = _references(config, held_out(corpus), split), corpus.fingerprints()
         cache = to_path(config.data.cache_dir) if config.data.cache_dir and not self._dry_run else self._cache
         tokenizer = tokenizer or ensure_tokenizer(cache, config, corpus, texts)
-        parts = parts_of(open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer)), "train").values()
+        splits = open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer))
         for questions in self._questions.values():
             require_fit(questions, tokenizer, config)
-        for example in corpus.examples(split):
-            if isinstance(example, Exchange):
-                answers.encode(example, tokenizer, config)
-            elif isinstance(example, TokenFile):
-                list(example.blocks(tokenizer))
+        require_scorable(held_out(corpus), split, tokenizer, config)
+        parts, scored_texts = parts_of(splits, "train").values(), corpus.fingerprints((split,))
+
+        def count(name: str) -> int:
+            return sum(part.counts.get(name, 0) for part in parts)
+
         return Inputs(
-            texts,
-            split,
-            corpus.fingerprints((split,)),
-            digest(references),
-            tokenizer.size,
-            tokenizer.fingerprint(),
-            sum(len(part.target.tokens) for part in parts),
-            start,
-            weights_digest(bundle),
-            _bleu_tokenizer(config, references),
-            tuple((name, digest([one[2:] for one in questions])) for name, questions in self._questions.items()),
+            texts={field: x for field, x in texts.items() if not field.startswith("data.test")},
+            split=split,
+            scored_texts=scored_texts,
+            references=digest(references),
+            pieces=tokenizer.size,
+            tokenizer=tokenizer.fingerprint(),
+            tokens=sum(len(part.target.tokens) for part in parts),
+            start=start,
+            weights=weights_digest(bundle),
+            bleu_tokenizer=_bleu_tokenizer(config, references),
+            tasks=tuple((name, digest([one[2:] for one in questions])) for name, questions in self._questions.items()),
+            left_out=count("left_out"),
+            left_for_test=digest(scored_texts) if count("left_out_for_test") else "",
+            is_trained_on=count(f"in_{split}") > 0,
+            unigram_loss=_unigram_loss(splits, tokenizer.size),
+            findings=tuple(findings(splits)),
         )

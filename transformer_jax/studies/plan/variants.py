@@ -12,17 +12,23 @@ from transformer_jax.config.plugins import blamed
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import setting_named
 from transformer_jax.errors import UserError
+from transformer_jax.evaluation.likelihood import require_context
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import count_parameters
 from transformer_jax.studies.plan import budgets
-from transformer_jax.studies.plan.arms import Arm, Grid, Inputs
+from transformer_jax.studies.plan.arms import Arm, Inputs
 from transformer_jax.studies.plan.duplicates import Duplicate, without_duplicates
-from transformer_jax.studies.spec import Changes, Origin, Study, Variant
+from transformer_jax.studies.plan.search import Grid
+from transformer_jax.studies.spec import RATE, Changes, Study, Variant
+from transformer_jax.training.preflight import require_no_leak, settings_without_effect
 
 logger = logging.getLogger(__name__)
 
-SEARCH_LIMIT = 6  # Doublings from where a search begins.
+_MOST_DOUBLINGS = {1: 6, 2: 40}  # By method. No search of a real loss goes through a factor of 2^40.
+# A variant that sets one of these asks what more or less of it gives, so by default it keeps its own cost.
+_SIZES = {f"model.{name}" for name in ("d_model", "d_ff", "d_k", "d_v", "encoder_layers", "decoder_layers")}
+_SIZES |= {"train.steps", "train.batch_tokens"}
 
 
 class Design(NamedTuple):
@@ -33,20 +39,26 @@ class Design(NamedTuple):
     duplicates: dict[str, Duplicate]
     left_out: dict[str, str]
 
+    @property
+    def most_at_once(self) -> int:
+        """How many runs may be ready at the same time."""
+        trials = [[len(grid.values) if grid.start is None else 3 for grid in arm.grids.values()] for arm in self.arms]
+        return sum(max([len(self.study.seeds), *own]) for own in trials)
 
-def _arm(variant: Variant, config: Config, inputs: Inputs, origin: Origin) -> Arm:
+
+def _arm(study: Study, variant: Variant, read: Callable[[Config], Inputs]) -> Arm:
+    inputs = read(config := study.config(variant))
     resolved = inputs.resolved(config)
-    return Arm(variant, 1.0, config, inputs, count_parameters(resolved.model), flops_per_token(resolved), origin)
+    costs = count_parameters(resolved.model), flops_per_token(resolved)
+    return Arm(variant, 1.0, config, inputs, *costs, study.origin, length_multiple=study.length_multiple)
 
 
 def _changed(arm: Arm, changes: Changes, **fields: Any) -> Arm:
-    new = _arm(arm.variant, arm.config.override(changes), arm.inputs, arm.origin) if changes else arm
-    counted: dict[str, Any] = {
-        "config": new.config,
-        "parameters": new.parameters,
-        "flops_per_token": new.flops_per_token,
-    }
-    return dataclasses.replace(arm, **counted | fields)
+    if changes:
+        resolved = arm.inputs.resolved(config := arm.config.override(changes))
+        fields |= {"parameters": count_parameters(resolved.model), "flops_per_token": flops_per_token(resolved)}
+        fields["config"] = config
+    return dataclasses.replace(arm, **fields)
 
 
 def _count(arm: Arm) -> budgets.Count:
@@ -69,7 +81,7 @@ def _require_comparable(study: Study, arm: Arm, baseline: Arm) -> None:
     require(
         not study.tune or any(field.startswith("data.dev") for field in arm.inputs.texts) or not arm.inputs.tokens,
         "Tuning needs a dev set, since it may not look at the test set.",
-        "Give one with the --data.dev_* flags.",
+        "Give one with the --data.dev_* flags, or else --tune=none.",
     )
     require(
         len(study.sizes) == 1 or not arm.inputs.start,
@@ -77,22 +89,43 @@ def _require_comparable(study: Study, arm: Arm, baseline: Arm) -> None:
         "Leave out one of the two.",
     )
     require(
-        study.match not in ("flops", "time") or "train.steps" not in arm.variant.changes,
+        study.match not in ("flops", "time") or study.match_is_default or "train.steps" not in arm.variant.changes,
         f"The variant {name!r} cannot be matched: it sets train.steps, which --match={study.match} adjusts.",
         "Leave out one of the two.",
     )
 
 
+def _require_effects(study: Study, arms: list[Arm], earlier: Collection[str]) -> None:
+    """A setting that the user gave must act on at least one of the arms that it was given for."""
+    if any(setting_named(field).kind for field in study.tune):
+        return  # Some trials have other components than their arm.
+    asked = set(study.baseline.explicit).union(*(x.variant.changes for x in arms if x.variant.name not in earlier))
+    reasons: dict[str, str] = {}
+    acting: set[str] = set()
+    for arm in arms:
+        names = {*study.baseline.explicit, *arm.variant.changes}
+        idle = dict.fromkeys(arm.config.stray_settings(), "its component is not in use")
+        idle |= settings_without_effect(arm.resolved, (names & asked) - acting)
+        acting |= names - idle.keys()
+        reasons = idle | reasons
+    causes = [f"{name} can have no effect on any variant: {reasons[name]}." for name in sorted(asked - acting)]
+    require(not causes, "\n".join(causes), "Leave it out, or choose the component that it is meant for.")
+
+
 def _at_size(arms: list[Arm], size: float) -> list[Arm]:
+    """Variants of the baseline's width keep its width."""
     baseline = arms[0]
 
     def unit(arm: Arm) -> int:
-        """Variants of equal width keep an equal width."""
-        return budgets.width_unit([one.config for one in arms if one.config.model.d_model == arm.config.model.d_model])
+        alike = [one.config for one in arms if one.config.model.d_model == arm.config.model.d_model]
+        if arm.origin.method == 1:
+            return budgets.width_unit(alike)
+        return budgets.width_unit([baseline.config if baseline.config in alike else arm.config])
 
     factors, scaled = budgets.size_factors(baseline.resolved, _count(baseline), size, unit(baseline)), []
     for arm in arms:
-        changes = budgets.widened(arm.resolved, *factors, unit(arm))
+        if changes := budgets.widened(arm.resolved, *factors, unit(arm)):
+            changes |= budgets.whole_heads(arm.resolved, changes["model.d_model"])
         changes |= budgets.with_steps(arm.resolved, max(1, round(arm.resolved.train.steps * size)))
         scaled.append(_changed(arm, changes, size=size, scaled=changes))
     require(
@@ -105,17 +138,19 @@ def _at_size(arms: list[Arm], size: float) -> list[Arm]:
 
 
 def _matched(study: Study, arm: Arm, baseline: Arm) -> Arm:
+    """Time is matched by the planner, once it has been measured."""
+    changes: Changes = {}
     if study.match == "parameters":
         changes = budgets.matched_parameters(arm, _count(arm), baseline.parameters)
-    else:  # Time is matched by the planner, once it has been measured.
-        changes = budgets.matched_flops(arm, baseline) if study.match == "flops" else {}
+    elif study.match == "flops" and not (study.match_is_default and arm.variant.changes.keys() & _SIZES):
+        changes = budgets.matched_flops(arm, baseline, must_match=not study.match_is_default)
     return _changed(arm, changes, matched=changes)
 
 
 def _search_grid(arm: Arm, field: str) -> Grid:
     """Factors of 2 around the arm's own value, as far as they are valid."""
     config, middle = arm.resolved, arm.resolved.flat()[field]
-    if field == "train.learning_rate" and not middle:
+    if field == RATE and not middle:
         middle = float(f"{(config.model.d_model * max(1, config.train.warmup_steps)) ** -0.5:.3g}")
     if type(middle) not in (int, float) or middle == 0:
         raise UserError(
@@ -125,17 +160,20 @@ def _search_grid(arm: Arm, field: str) -> Grid:
 
     def side(factor: float) -> list[Any]:
         values = [middle]
-        for power in range(1, SEARCH_LIMIT + 1):
+        for power in range(1, _MOST_DOUBLINGS[arm.origin.method] + 1):
             value = round(middle * factor**power) if isinstance(middle, int) else middle * factor**power
             try:
-                arm.inputs.resolved(arm.config.override({field: value}))
+                if field != RATE:  # Any rate is valid, and checking 80 of them for each arm takes time.
+                    arm.inputs.resolved(arm.config.override({field: value}))
             except UserError:
                 break
-            values += [value] * (value not in values)
+            if value not in values:
+                values.append(value)
         return values[1:]
 
     below = side(0.5)[::-1]
-    return Grid([*below, middle, *side(2)], len(below))
+    grid = Grid([*below, middle, *side(2)], len(below))
+    return grid._replace(jumps=(-2, -3, -4, -5, -6)) if arm.origin.method == 1 else grid
 
 
 def _with_grids(study: Study, arm: Arm) -> Arm:
@@ -151,7 +189,11 @@ def _with_grids(study: Study, arm: Arm) -> Arm:
         for value in values:
             arm.inputs.resolved(arm.config.override({field: value}))
         is_numeric = all(type(value) in (int, float) for value in values)
-        grids[field] = Grid(sorted(values) if is_numeric else values) if values else _search_grid(arm, field)
+        grid = Grid(sorted(values) if is_numeric else values) if values else _search_grid(arm, field)
+        refine = study.refine if study.refine is not None else 0 if values or arm.origin.method == 1 else 1
+        if refine and is_numeric:  # Every comparison rests on the baseline, so it is tuned more finely.
+            grid = grid._replace(halvings=refine if arm.variant.changes else refine + 1)
+        grids[field] = grid
     return dataclasses.replace(arm, grids=grids)
 
 
@@ -175,22 +217,25 @@ def design_study(study: Study, read: Callable[[Config], Inputs], earlier: Collec
                 left_out[name] = f"{error.cause} {error.remedy}"
         return arms
 
-    def first_look(variant: Variant) -> Arm:
-        config = study.config(variant)
-        arm = _arm(variant, config, read(config), study.origin)
+    def checked(variant: Variant) -> Arm:
+        arm = _arm(study, variant, read)
         _require_comparable(study, arm, baseline)
+        require_no_leak(arm.resolved)
         return arm
 
     for name in study.metrics:
         metric_named(name)
     with blamed():
-        baseline = _arm(study.variants[0], config := study.config(study.variants[0]), read(config), study.origin)
-    distinct, duplicates = without_duplicates(study, each(study.variants, first_look))
+        baseline = _arm(study, study.variants[0], read)
+    if study.length_multiple > 2:
+        require_context(baseline.resolved, study.length_multiple * baseline.resolved.data.max_length)
+    every = each(study.variants, checked)
+    if study.origin.method > 1:
+        _require_effects(study, every, earlier)
+    distinct, duplicates = without_duplicates(study, every)
     if len(distinct) == 1:
-        reasons = [
-            f"{name} is the same as the baseline{': ' * bool(why)}{why}." for name, (_, why) in duplicates.items()
-        ]
-        raise UserError(f"The study has nothing to compare. {' '.join(reasons)}", "Vary something that acts.")
+        reasons = " ".join(duplicate.described(name) for name, duplicate in duplicates.items())
+        raise UserError(f"The study has nothing to compare. {reasons}", "Vary something that acts.")
 
     arms = []
     for size in study.sizes:

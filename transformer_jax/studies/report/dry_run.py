@@ -7,10 +7,11 @@ import numpy as np
 
 from transformer_jax.parallel.chips import chip_of
 from transformer_jax.progress import duration
-from transformer_jax.studies.plan.arms import Run
+from transformer_jax.studies.analysis import verdicts
 from transformer_jax.studies.plan.planner import Plan, ResultOf, plan_study
 from transformer_jax.studies.plan.variants import Design
 from transformer_jax.studies.report import formatting, text
+from transformer_jax.studies.report.summary import rows_by_size
 from transformer_jax.studies.run import hardware
 from transformer_jax.studies.run.local import default_jobs
 from transformer_jax.studies.spec import label
@@ -29,7 +30,7 @@ def _flops_a_second(machine: hardware.Machine) -> float | None:
 
 
 def _row(plan: Plan) -> dict[str, Any]:
-    arm, run = plan.arm, Run(plan.arm, "seed", 0, tuple(plan.matched.items()))
+    arm, run = plan.arm, plan.run(0)
     return {
         "name": arm.variant.name,
         "changes": arm.variant.changes,
@@ -44,60 +45,79 @@ def _row(plan: Plan) -> dict[str, Any]:
     }
 
 
-def preview(design: Design, result_of: ResultOf, machine: hardware.Machine, jobs: int) -> dict[str, Any]:
+def _notes(design: Design, rows: list[dict[str, Any]]) -> list[str]:
     study = design.study
-    plans = plan_study(study, design.arms, result_of)
+    notes = [duplicate.described(name) for name, duplicate in design.duplicates.items()]
+    notes += [*text.unequal_budgets([row for row in rows if row["size"] == study.sizes[-1]]), *text.repeated_data(rows)]
+    notes += dict.fromkeys(finding for arm in design.arms for finding in arm.inputs.findings)
+    if design.arms[0].inputs.split == "dev" and study.baseline.data.halve_dev:
+        notes.append("There is no test set, so the second half of the dev set is held out as one.")
+    if not all(study.tune.values()):
+        notes.append("A search is counted as 4 trials before its finer ones. It takes more if it begins far off.")
+    if study.match == "time":
+        notes.append("Steps will be adjusted once each variant's speed is measured.")
+    return notes
+
+
+def preview(design: Design, result_of: ResultOf, machine: hardware.Machine, jobs: int) -> dict[str, Any]:
+    """The figures that end in `_at_most` hold if every variant needs the second look."""
+    study, plans = design.study, plan_study(design.study, design.arms, result_of, verdicts.undecided)
     rows = [_row(plan) for plan in plans]
-    left = [(plan, [run for run in plan.runs if result_of(run)["status"] in ("pending", "crashed")]) for plan in plans]
-    flops = sum(
-        sum(run.flops for run in runs) + plan.unplanned * row["flops"]
-        for (plan, runs), row in zip(left, rows, strict=True)
-    )
-    compiling = _COMPILING_SECONDS * len({plan.arm.resolved.model for plan, runs in left if runs or plan.unplanned})
+    left = {plan: [run for run, x in plan.results.items() if x["status"] in ("pending", "crashed")] for plan in plans}
+    flops = sum(sum(run.flops for run in left[plan]) + plan.unplanned * plan.run(0).flops for plan in plans)
+    most_flops = flops + sum(plan.possible * plan.run(0).flops for plan in plans)
+    compiling = _COMPILING_SECONDS * len({plan.arm.resolved.model for plan in plans if left[plan] or plan.unplanned})
     units, rate = machine.chips or len(machine.cores), _flops_a_second(machine)
-    jobs = jobs or default_jobs(design, machine)
-    largest = [row for row in rows if row["size"] == study.sizes[-1]]
+    jobs, runs = jobs or default_jobs(design, machine), sum(len(plan.results) + plan.unplanned for plan in plans)
+    sizes = [{"size": size, "variants": [row for row in rows if row["size"] == size]} for size in study.sizes]
+
+    def seconds(flops: float) -> float | None:
+        return rate and flops / (_SHARE_OF_PEAK * rate * units) + compiling / min(jobs, units)
+
     return {
-        "variants": largest,
-        "sizes": [
-            {"size": x, "variants": [row for row in rows if row["size"] == x]}
-            for x in study.sizes
-            if len(study.sizes) > 1
-        ],
+        "variants": sizes[-1]["variants"],
+        "sizes": sizes if len(sizes) > 1 else [],
         "same_as": {name: duplicate.of for name, duplicate in design.duplicates.items()},
+        "tune": study.tune,
+        "match": study.match or None,
         "seeds": study.seeds,
-        "runs": sum(len(plan.runs) + plan.unplanned for plan in plans),
-        "runs_left": sum(len(runs) + plan.unplanned for plan, runs in left),
+        "more_seeds": study.more_seeds,
+        "runs": runs,
+        "runs_at_most": runs + sum(plan.possible for plan in plans),
+        "trials": runs - sum(len(plan.seeds) or len(study.seeds) for plan in plans if not plan.failure),
+        "runs_left": sum(len(left[plan]) + plan.unplanned for plan in plans),
         "flops": flops,
+        "flops_at_most": most_flops,
         "jobs": jobs,
-        "seconds": rate and flops / (_SHARE_OF_PEAK * rate * units) + compiling / min(jobs, units),
-        "notes": [
-            *text.duplicates({name: duplicate._asdict() for name, duplicate in design.duplicates.items()}),
-            *text.unequal_budgets(largest),
-            *text.repeated_data(rows),
-            *["A search takes 3 trials or more, and is counted as 4."] * any(not x for x in study.tune.values()),
-            *["Steps will be adjusted once each variant's speed is measured."] * (study.match == "time"),
-        ],
+        "seconds": seconds(flops),
+        "seconds_at_most": seconds(most_flops),
+        "notes": _notes(design, rows),
     }
+
+
+def _cost(flops: float, seconds: float | None) -> str:
+    words = f"{formatting.flops(flops)} FLOPs"
+    return f"{words}, or very roughly {duration(seconds)}" if seconds else words
 
 
 def shown(plan: dict[str, Any]) -> tuple[list[list[str]], list[str]]:
     """Its table, and the sentences below that."""
     table = [["Variant", "Parameters", "FLOPs a token", "Steps", "FLOPs a run", "Changes"]]
-    for row in [row for one in plan["sizes"] for row in one["variants"]] or plan["variants"]:
-        costs = (
-            f"{row['parameters']:,}",
-            formatting.flops(row["flops_per_token"]),
-            f"{row['steps']:,}",
-            formatting.flops(row["flops"]),
+    for size, row in rows_by_size(plan):
+        name = row["name"] if size is None else f"{row['name']}, size {size:g}"
+        costs = formatting.flops(row["flops_per_token"]), f"{row['steps']:,}", formatting.flops(row["flops"])
+        table.append([name, f"{row['parameters']:,}", *costs, label(row["changes"] | row["scaled"] | row["matched"])])
+    total = f"{plan['runs']} runs, with the seeds {plan['seeds']}."
+    if plan["tune"]:
+        total += f" About {plan['trials']} of them tune {formatting.listed(plan['tune'])}."
+    if plan["runs_left"] != plan["runs"]:
+        total += f" {plan['runs_left']} are left."
+    total += f" That is {_cost(plan['flops'], plan['seconds'])} here with {formatting.counted(plan['jobs'], 'job')}."
+    if plan["runs_at_most"] > plan["runs"]:
+        total += (
+            f" Undecided variants and the baseline get {len(plan['more_seeds'])} more seeds, which makes at most "
+            f"{plan['runs_at_most']} runs: {_cost(plan['flops_at_most'], plan['seconds_at_most'])}."
         )
-        name = row["name"] + f", size {row['size']:g}" * bool(plan["sizes"])
-        table.append([name, *costs, label(row["changes"] | row["scaled"] | row["matched"])])
-    left = f", of which {plan['runs_left']} are left" * (plan["runs_left"] != plan["runs"])
-    jobs = formatting.counted(plan["jobs"], "job")
-    hours = f", or very roughly {duration(plan['seconds'])} here with {jobs}" if plan["seconds"] else ""
-    total = f"{plan['runs']} runs{left}, with the seeds {plan['seeds']}."
-    total += f" That is {formatting.flops(plan['flops'])} FLOPs{hours}."
     return table, [*plan["notes"], total]
 
 

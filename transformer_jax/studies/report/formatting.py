@@ -26,7 +26,7 @@ def listed(words: Iterable[object]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def value(setting: object) -> str:
@@ -67,18 +67,19 @@ def flops(count: float) -> str:
     return f"{count:.2e}".replace("e+0", "e").replace("e+", "e")
 
 
-def multiplier(row: Row) -> str:
-    def one(number: float) -> str:
-        return (
-            f">{LIMIT:.0f}"
-            if number > 0.999 * LIMIT
-            else f"<{1 / LIMIT:g}"
-            if number < 1.001 / LIMIT
-            else f"{number:.3g}"
-        )
+def _factor(number: float) -> str:
+    if number > 0.999 * LIMIT:
+        return f">{LIMIT:.0f}"
+    return f"<{1 / LIMIT:g}" if number < 1.001 / LIMIT else f"{number:.3g}"
 
+
+def multiplier(row: Row) -> str:
     found = row["compute_multiplier"]
     if found["value"] is None:
         return MISSING
-    interval = "" if found["low"] in (None, found["high"]) else f" [{one(found['low'])}, {one(found['high'])}]"
-    return f"{one(found['value'])}×{interval}" + " (extrapolated)" * found["extrapolated"]
+    words = f"{_factor(found['value'])}×"
+    if "bound" in found:
+        words = f"at least {words}" if found["bound"] == "lower" else f"at most {words}"
+    elif found["low"] not in (None, found["high"]):
+        words += f" [{_factor(found['low'])}, {_factor(found['high'])}]"
+    return f"{words} (extrapolated)" if found["extrapolated"] else words

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from transformer_jax.studies.report import dry_run, formatting, tables, writers
+from transformer_jax.studies.report import dry_run, formatting, tables, text, writers
 from transformer_jax.studies.report.writers import TEMPLATES
 
 
@@ -35,12 +35,12 @@ class StudyResults:
     def _shown(self) -> tuple[tables.Table, list[str]]:
         if self.is_dry_run:
             return dry_run.shown(self.report)
-        conclusions = [row["conclusion"] for row in self.report["variants"][1:]]
+        conclusions = [row["conclusion"] for row in text.ranked(self.report)[1:]]
         return tables.main_table(self.report), conclusions + self.report["warnings"]
 
     def __repr__(self) -> str:
         table, points = self._shown()
-        return "\n".join([formatting.aligned(table), "", *points])
+        return "\n".join([formatting.aligned(table, left=(0, 5) if self.is_dry_run else (0, 1)), "", *points])
 
     def _repr_html_(self) -> str:
         table, points = self._shown()

@@ -4,14 +4,14 @@ import itertools
 import math
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from transformer_jax.studies.report import formatting
+from transformer_jax.studies.report import formatting, text
 from transformer_jax.studies.report.summary import Report, Row
 
 Style = dict[str, Any]
@@ -26,7 +26,18 @@ _VERDICTS = {
     "equivalent": ("#009e73", "P"),
     "undecided": ("#666666", "o"),
 }
-_WIDTH, _COLUMNS, _GREY, _MOST_PANELS = 7.5, 4, "#888888", 48
+_GREY, _MOST_PANELS, _SMALLEST_FONT = "#888888", 48, 9
+
+
+class Layout(NamedTuple):
+    """A figure's width in inches, its small plots in a row, and the characters that a line has room for."""
+
+    width: float
+    columns: int
+    characters: int
+
+
+WIDE, NARROW = Layout(7.5, 4, 90), Layout(3.8, 2, 42)  # A phone shows the second at its true size.
 
 
 def _label(row: Row, width: int) -> str:
@@ -38,10 +49,10 @@ def _lines_of(row: Row, width: int) -> int:
     return _label(row, width).count("\n") + 1
 
 
-def _differences(report: Report) -> Figure:
-    rows, metric, width = report["variants"][1:], report["primary"], 30
+def _differences(report: Report, layout: Layout) -> Figure:
+    rows, metric, width = text.ranked(report)[1:], report["primary"], min(30, layout.characters // 2)
     height = 0.12 + 0.15 * max(_lines_of(row, width) for row in rows)
-    figure = Figure(figsize=(_WIDTH, min(1.3 + height * len(rows), 200)), layout="constrained")
+    figure = Figure(figsize=(layout.width, min(1.6 + height * len(rows), 200)), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.axvline(0, color=_GREY, linewidth=1)
@@ -49,53 +60,59 @@ def _differences(report: Report) -> Figure:
         axes.axvspan(-margin, margin, color=_GREY, alpha=0.15, linewidth=0, label="margin")
     for place, row in enumerate(rows):
         if "difference" in (entry := row["metrics"].get(metric, {})):
-            colour, marker = _VERDICTS[row["verdict"]]
-            error = None if entry["high"] is None else entry["high"] - entry["difference"]
+            colour, marker = _VERDICTS.get(row["verdict"], _VERDICTS["undecided"])
+            ends = [[abs(entry[end] - entry["difference"])] for end in ("low", "high") if entry[end] is not None]
             axes.errorbar(
                 entry["difference"],
                 place,
-                xerr=error,
+                xerr=ends or None,
                 capsize=3,
                 color=colour,
                 marker=marker,
                 markersize=5,
                 label=row["verdict"],
             )
+        else:
+            where = axes.get_yaxis_transform()
+            axes.text(0.02, place, row["verdict"], transform=where, va="center", fontsize=9, color=_GREY)
     axes.set_yticks(range(len(rows)), [_label(row, width) for row in rows], fontsize=9)
     direction = "higher" if report["higher_is_better"][metric] else "lower"
     title = report["titles"][metric].replace("$", r"\$")
-    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"{title} less the baseline's ({direction} is better)")
+    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"Δ {title}\n({direction} is better)")
+    axes.xaxis.set_major_locator(MaxNLocator(layout.columns + 2))
     if keys := dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True)):
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=9)
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=layout.columns, frameon=False, fontsize=9)
     return figure
 
 
-def _variants(rows: list[Row], draw: Draw, xlabel: str, ylabel: str) -> Figure:
+def _variants(rows: list[Row], layout: Layout, draw: Draw, xlabel: str, ylabel: str) -> Figure:
     """A few variants share one plot. Of many, each has a small one beside the baseline."""
     if len(rows) <= len(_COLOURS):
-        columns = 3 if max(len(row["name"]) for row in rows) <= 28 else 1
-        legend = 0.19 * sum(_lines_of(row, 90) for row in rows) / columns
-        figure = Figure(figsize=(_WIDTH, 3.5 + legend), layout="constrained")
+        columns = max(1, min(3, layout.characters // (6 + max(len(row["name"]) for row in rows))))
+        legend = 0.19 * sum(_lines_of(row, layout.characters) for row in rows) / columns
+        figure = Figure(figsize=(layout.width, 3.2 + legend), layout="constrained")
         axes = figure.subplots()
         for row, colour, marker in zip(rows, _COLOURS, _MARKERS, strict=False):
-            draw(axes, row, {"color": colour, "marker": marker, "markersize": 5, "label": _label(row, 90)})
+            draw(
+                axes, row, {"color": colour, "marker": marker, "markersize": 5, "label": _label(row, layout.characters)}
+            )
         axes.set(xlabel=xlabel, ylabel=ylabel)
         if axes.get_legend_handles_labels()[0]:
             figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
     else:
         shown = rows[1 : _MOST_PANELS + 1]
-        lines, height = math.ceil(len(shown) / _COLUMNS), 1.35 + 0.13 * max(_lines_of(row, 26) for row in shown)
-        figure = Figure(figsize=(_WIDTH, 0.4 + height * lines), layout="constrained")
-        grid = figure.subplots(lines, _COLUMNS, sharex=True, sharey=True, squeeze=False)
+        lines, height = math.ceil(len(shown) / layout.columns), 1.35 + 0.15 * max(_lines_of(row, 22) for row in shown)
+        figure = Figure(figsize=(layout.width, 0.6 + height * lines), layout="constrained")
+        grid = figure.subplots(lines, layout.columns, sharex=True, sharey=True, squeeze=False)
         for place, (axes, own) in enumerate(itertools.zip_longest(grid.flat, shown)):
             if own is None:
                 axes.remove()
                 continue
             draw(axes, rows[0], {"color": _GREY, "marker": "o", "markersize": 3})
             draw(axes, own, {"color": _COLOURS[1], "marker": "s", "markersize": 3})
-            axes.set_title(_label(own, 26), fontsize=8)
-            axes.tick_params(labelsize=7, labelbottom=place >= len(shown) - _COLUMNS)
-        figure.supxlabel(f"{xlabel}. The baseline is grey.", fontsize=10)
+            axes.set_title(_label(own, 22), fontsize=_SMALLEST_FONT)
+            axes.tick_params(labelsize=_SMALLEST_FONT, labelbottom=place >= len(shown) - layout.columns)
+        figure.supxlabel(f"{xlabel}.\nThe baseline is grey.", fontsize=10)
         figure.supylabel(ylabel, fontsize=10)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
@@ -112,13 +129,13 @@ def _over_seeds(field: str) -> Draw:
                 by_place.setdefault(x, []).append(y)
         if places := sorted(by_place):
             low, mean, high = ([summary(by_place[x]) for x in places] for summary in (np.min, np.mean, np.max))
-            axes.plot(places, mean, linewidth=1.4, **style)
+            axes.plot(places, mean, linewidth=1.4, markevery=1 + len(places) // 10, **style)
             axes.fill_between(places, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
     return draw
 
 
-def _tuning(rows: list[Row], field: str) -> Figure:
+def _tuning(rows: list[Row], field: str, layout: Layout) -> Figure:
     values = list(
         dict.fromkeys(trial["value"] for row in rows for trial in row["tuned"].get(field, {}).get("trials", []))
     )
@@ -131,7 +148,10 @@ def _tuning(rows: list[Row], field: str) -> Figure:
         tuned = row["tuned"].get(field, {"trials": []})
         finite = [trial for trial in tuned["trials"] if not trial["diverged"]]
         axes.plot(
-            [place(x["value"]) for x in finite], [x["dev_loss"] for x in finite], linewidth=1.4 * is_numeric, **style
+            [place(x["value"]) for x in finite],
+            [x["dev_loss"] for x in finite],
+            linewidth=1.4 if is_numeric else 0,
+            **style,
         )
         for trial in tuned["trials"]:
             if trial["diverged"]:
@@ -141,21 +161,25 @@ def _tuning(rows: list[Row], field: str) -> Figure:
                 ring = {"color": style["color"], "fillstyle": "none", "markersize": 2.4 * style["markersize"]}
                 axes.plot(place(trial["value"]), trial["dev_loss"], "o", **ring)
 
-    figure, most = _variants(rows, draw, field, "Dev loss (nats a token)"), 8 if len(rows) <= len(_COLOURS) else 4
+    figure = _variants(rows, layout, draw, field, "Dev loss (nats a token)")
     for axes in figure.axes:
-        if is_numeric and values and min(values) > 0:
+        if not is_numeric:
+            axes.set_xticks(range(len(values)), [str(value).replace("$", r"\$") for value in values])
+        elif values and min(values) > 0:
+            ticks = np.geomspace(min(values), max(values), layout.columns + 2 if len(rows) <= len(_COLOURS) else 2)
             axes.set_xscale("log")
+            axes.set_xticks(ticks, [f"{tick:.2g}" for tick in ticks])
             axes.xaxis.set_minor_locator(NullLocator())
-        ticks = sorted(values)[:: math.ceil(len(values) / most) or 1] if is_numeric else values
-        axes.set_xticks(
-            [place(x) for x in ticks], [f"{x:.3g}" if is_numeric else str(x).replace("$", r"\$") for x in ticks]
-        )
     return figure
 
 
-def _scaling(report: Report) -> Figure:
+def _scaling(report: Report, layout: Layout) -> Figure:
     ticks = [one["variants"][0]["flops"] for one in report["sizes"]]
-    ticks = ticks if len(report["variants"]) <= len(_COLOURS) else [ticks[0], ticks[-1]]
+    ticks = (
+        ticks
+        if len(report["variants"]) <= len(_COLOURS) and len(ticks) <= layout.columns + 1
+        else [ticks[0], ticks[-1]]
+    )
 
     def draw(axes: Axes, row: Row, style: Style) -> None:
         ladder = [
@@ -166,26 +190,45 @@ def _scaling(report: Report) -> Figure:
         axes.set_xticks(ticks, map(formatting.flops, ticks))
         axes.xaxis.set_minor_locator(NullLocator())
 
-    return _variants(report["variants"], draw, "Training FLOPs", f"Loss on the {report['split']} set (nats a token)")
+    return _variants(text.ranked(report), layout, draw, "Training FLOPs", "Held-out loss (nats a token)")
 
 
-def figures(report: Report) -> dict[str, tuple[Figure, str]]:
-    """By file name, each with its caption."""
-    rows, translates = report["variants"], report["baseline"]["model"]["encoder_layers"] > 0
-    curves = _variants(rows, _over_seeds("dev_loss"), "Step", "Dev loss (nats a token)")
-    curves.axes[0].xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+def _curves(rows: list[Row], layout: Layout, field: str, ylabel: str) -> Figure:
+    figure = _variants(rows, layout, _over_seeds(field), "Step", ylabel)
+    figure.axes[0].xaxis.set_major_locator(MaxNLocator(3 if figure.axes[1:] else layout.columns + 2, integer=True))
+    return figure
+
+
+def _lengths(report: Report, layout: Layout) -> tuple[Figure, str]:
+    translates = report["baseline"]["model"]["encoder_layers"] > 0
     labels = ("Source tokens", "BLEU") if translates else ("Position in the window", "Loss (nats a token)")
-    lengths = _variants(rows, _over_seeds("by_length"), *labels)
-    for axes in lengths.axes:
+    figure = _variants(text.ranked(report), layout, _over_seeds("by_length"), *labels)
+    for axes in figure.axes:
         axes.axvline(report["training_length"], color=_GREY, linestyle="--", linewidth=1)
-    joined = " The last point is made of test sentences joined end to end." * report["joined"]
-    tokens = " Losses with different tokenizers cannot be compared." * (len({row["tokenizer"] for row in rows}) > 1)
+    caption = "Quality by length. The dashed line is the longest that training allows."
+    if report["joined"]:
+        caption += " The last point is made of test sentences joined end to end."
+    return figure, caption
+
+
+def figures(report: Report, layout: Layout = WIDE) -> dict[str, tuple[Figure, str]]:
+    """By file name, each with its caption."""
+    rows, band = text.ranked(report), "A band runs from the lowest seed to the highest."
+    if len({row["tokenizer"] for row in rows}) > 1:
+        band += " Losses with different tokenizers cannot be compared."
     drawn = {
-        "differences": (_differences(report), "Each variant against the baseline, with its uncorrected 95% interval."),
-        "curves": (curves, f"Learning curves. A band runs from the lowest seed to the highest.{tokens}"),
-        "lengths": (lengths, f"Quality by length. The dashed line is the longest that training allows.{joined}"),
+        "differences": (_differences(report, layout), "Each variant less the baseline, with its 95% interval."),
+        "curves": (
+            _curves(rows, layout, "loss", "Training loss"),
+            f"The loss that training minimises, with any smoothing and dropout. {band}",
+        ),
+        "lengths": _lengths(report, layout),
     }
+    if any(len(run["dev_loss"]) > 1 for row in rows for run in row["runs"]):
+        drawn["dev-curves"] = _curves(rows, layout, "dev_loss", "Dev loss (nats a token)"), f"Dev loss. {band}"
     for field in report["tune"]:
         caption = f"Dev loss against {field}. A ring marks the chosen value, and a cross a trial that diverged."
-        drawn[f"tuning-{field}"] = _tuning(rows, field), caption
-    return drawn | ({"scaling": (_scaling(report), "Loss against compute, at each size.")} if report["sizes"] else {})
+        drawn[f"tuning-{field}"] = _tuning(rows, field, layout), caption
+    if report["sizes"]:
+        drawn["scaling"] = _scaling(report, layout), "Loss against compute, at each size."
+    return drawn

@@ -1,31 +1,41 @@
 """From a study's plans and results to the figures of its report."""
 
+import math
 import os
+import shlex
 import statistics
 from typing import Any
 
-import numpy as np
 from etils import epath
 
+from transformer_jax.config import preset
+from transformer_jax.config.fields import as_text
 from transformer_jax.config.migrations import FORMAT_VERSION
-from transformer_jax.evaluation.statistics import metric_named
+from transformer_jax.config.relevance import idle_settings
+from transformer_jax.config.resolving import overrides_of
+from transformer_jax.config.tree import differences, setting_named
+from transformer_jax.evaluation.statistics import Metric, metric_named
 from transformer_jax.model.parameters import count_active_parameters
-from transformer_jax.studies.analysis import scaling_laws, tuning, verdicts
-from transformer_jax.studies.analysis.verdicts import Outcome
+from transformer_jax.studies.analysis import method_1, scaling_laws, tuning, verdicts
+from transformer_jax.studies.analysis.significance import ALPHA, Difference
+from transformer_jax.studies.analysis.verdicts import Verdict
 from transformer_jax.studies.plan.arms import Run, plugins_of
-from transformer_jax.studies.plan.planner import Plan, Result, ResultOf, plan_study
+from transformer_jax.studies.plan.planner import Plan, Result, by_size, plan_study
 from transformer_jax.studies.plan.variants import Design, components_of
 from transformer_jax.studies.run.store import Results
-from transformer_jax.studies.spec import Study
+from transformer_jax.studies.spec import RATE, Study
 from transformer_jax.training.logging.metrics import read_metrics, series
 
 Report = dict[str, Any]
 Row = dict[str, Any]
 
+_CURVE_POINTS = 50
 
-def outcome_of(study: Study, plan: Plan, result_of: ResultOf) -> Outcome:
-    waiting = [plan.failure or {"status": "pending"}] * len(study.seeds)
-    return Outcome(plan, [result_of(run) for run in plan.seeds] or waiting)
+
+def rows_by_size(report: Report) -> list[tuple[float | None, Row]]:
+    """The rows of all sizes, each with its size. That is None if the study has only one."""
+    sized = [(one["size"], row) for one in report["sizes"] for row in one["variants"]]
+    return sized or [(None, row) for row in report["variants"]]
 
 
 def _median(results: list[Result], name: str) -> float | None:
@@ -33,13 +43,48 @@ def _median(results: list[Result], name: str) -> float | None:
     return statistics.median(values) if values else None
 
 
-def _row(study: Study, outcome: Outcome) -> Row:
-    plan, done = outcome.plan, outcome.done
-    arm, run = plan.arm, plan.seeds[0] if plan.seeds else Run(plan.arm, "seed", 0, tuple(plan.matched.items()))
-    shown = ("status", "reason", "scores", "by_length")
-    return {
+def _command(run: Run) -> str:
+    """What trains this run by itself."""
+    config = run.config.override({"parallel.cpu_devices": run.cpu_devices})
+    flags = [f"--plugin={one.plugin.spec}" for one in config.components() if one.plugin and one.plugin.spec]
+    flags += [f"--preset={config.preset or 'base'}"]
+    # `train` refuses a setting that cannot act, and a study may have one for the sake of other variants.
+    settings, idle = overrides_of(config), idle_settings(config)
+    if not config.preset:  # The preset `base` is not quite the defaults.
+        settings |= {name: new for name, (_, new) in differences(preset("base"), config).items()}
+    names = [name for name in settings if name not in idle and not setting_named(name).stored_only]
+    flags += [f"--{name}={as_text(settings[name])}" for name in names]
+    return shlex.join(["transformer-jax", "train", *dict.fromkeys(flags), "--workdir=runs/again"])
+
+
+def _seed_rows(study: Study, plan: Plan) -> list[Row]:
+    if not plan.seeds:
+        return [{"seed": seed} | (plan.failure or {"status": "pending"}) for seed in study.seeds]
+    rows = []
+    for run, result in zip(plan.seeds, plan.seed_results, strict=True):
+        shown = ("status", "scores", "by_length") if result["status"] == "done" else ("status", "reason")
+        is_stalled = result["status"] == "done" and tuning.has_stalled(plan, result)
+        rows.append(
+            {"seed": run.seed, "stalled": is_stalled} | {name: result[name] for name in shown if name in result}
+        )
+    return rows
+
+
+def _counted(plan: Plan) -> list[Result]:
+    """The seeds that the means are of. One that stalled is left out, unless the arm is at fault as a whole."""
+    done = [result for result in plan.seed_results if result["status"] == "done"]
+    return done if verdicts.fault(plan) else verdicts.learned(plan)
+
+
+def _row(study: Study, plan: Plan) -> Row:
+    arm, run, done = plan.arm, plan.run(study.seeds[0]), _counted(plan)
+    row = {
         "name": arm.variant.name,
         "changes": arm.variant.changes,
+        "verdict": None,
+        "limit": None,
+        "seeds_needed": None,
+        "fault": "crashed" if verdicts.has_crashed(plan) else verdicts.fault(plan) or None,
         "seeds": len(done),
         "parameters": done[0]["parameters"] if done else arm.parameters,
         "active_parameters": count_active_parameters(arm.resolved.model),
@@ -50,73 +95,79 @@ def _row(study: Study, outcome: Outcome) -> Row:
         "epochs": run.steps * arm.tokens_a_step / max(1, arm.inputs.tokens),
         "scaled": arm.scaled,
         "matched": plan.matched,
+        "settings": arm.variant.changes | arm.scaled | plan.matched | plan.chosen,
+        "learning_rate": plan.chosen.get(RATE, arm.resolved.train.learning_rate),
+        "command": _command(run) if plan.seeds else None,
         "tokenizer": arm.inputs.tokenizer,
+        "left_out_of_training": arm.inputs.left_out,
+        "scored_on_training_text": arm.inputs.is_trained_on,
         "metrics": {},
-        "runs": [
-            {"seed": seed}
-            | {name: result[name] for name in shown if name in result and (name != "scores" or result in done)}
-            for seed, result in zip(study.seeds, outcome.results, strict=True)
-        ],
-    } | ({"tuned": tuning.described(plan)} if study.tune else {})
+        "runs": _seed_rows(study, plan),
+    }
+    for name in study.metrics if done else ():
+        scores = verdicts.sample(metric_named(name), done).scores
+        row["metrics"][name] = {"mean": float(scores.mean()), "std": float(scores.std(ddof=1)) if done[1:] else None}
+    if study.tune:
+        row["tuned"] = tuning.described(plan)
+    return row
 
 
-def _rows(study: Study, outcomes: list[Outcome]) -> list[Row]:
+def _differences(study: Study, metric: Metric, plans: list[Plan], judged: list[Verdict]) -> list[Difference | None]:
+    """Every metric is compared on the seeds that the verdict rests on."""
+    if study.origin.method == 1:
+        return method_1.differences(metric, plans)
+    pairs = zip(plans[1:], judged, strict=True)
+    return [verdicts.compare(metric, plan, plans[0], one.seeds) if one.difference else None for plan, one in pairs]
+
+
+def _entry(study: Study, found: Difference) -> dict[str, Any]:
+    """The p-value allows for the number of looks, and not for that of the variants."""
+    low, high = found.interval()
+    p_value = None if low is None else min(1.0, study.looks * found.p_value(found.beyond_zero))
+    entry: dict[str, Any] = {"difference": found.estimate, "low": low, "high": high, "p_value": p_value}
+    if study.origin.method > 1:
+        entry |= {"allowance_below": found.below, "allowance_above": found.above, "paired": found.is_paired}
+    return entry
+
+
+def _rows(study: Study, plans: list[Plan]) -> list[Row]:
     """Of one size."""
-    rows = [_row(study, outcome) for outcome in outcomes]
+    if study.origin.method == 1:
+        judged = method_1.judge(study, plans)
+    else:
+        judged = [verdicts.with_limit(study, verdict) for verdict in verdicts.judge(study, plans)]
+    rows = [_row(study, plan) for plan in plans]
     for name in study.metrics:
-        if name == study.primary:
-            entries, found = verdicts.judged(metric_named(name), outcomes, study.margin)
-        else:
-            entries, found = verdicts.compared(metric_named(name), outcomes)[0], [{}] * len(rows)
-        for row, entry, verdict in zip(rows, entries, found, strict=True):
-            row["metrics"] |= {name: entry} if entry else {}
-            row |= verdict
+        for row, found in zip(rows[1:], _differences(study, metric_named(name), plans, judged), strict=True):
+            if found:
+                row["metrics"][name] |= _entry(study, found)
+    for row, plan, verdict in zip(rows[1:], plans[1:], judged, strict=True):
+        row |= {"verdict": verdict.word, "limit": verdict.limit or None, "seeds_needed": verdict.seeds_needed}
+        if verdict.limit == "code":
+            row["differing_code"] = verdicts.differing_code([plan, plans[0]])
+        if verdict.difference and verdict.p_holm is not None:
+            tested = {"p_holm": verdict.p_holm, "significant": verdict.p_holm < ALPHA}
+            row["metrics"][study.primary] |= tested | {"detectable": verdict.difference.detectable(verdict.alpha)}
     return rows
 
 
-def _nats(outcome: Outcome) -> np.ndarray:
-    """[seeds sentences]. The references are equal, so these can be compared whatever the tokenizers."""
-    return np.array([result["counts"]["perplexity"] for result in outcome.done], float)[..., 0]
-
-
-def _add_multipliers(ladder: list[list[Outcome]], tables: list[list[Row]]) -> None:
-    """Losses are in nats for each token of the largest baseline."""
-    finished = [outcome for outcomes in ladder for outcome in outcomes if outcome.done]
-    tokens = np.sum(finished[0].done[0]["counts"]["perplexity"], axis=0)[1] if finished else 1
-    losses = {outcome.plan: (_nats(outcome).sum(1) / tokens).tolist() for outcome in finished}
-    slope = verdicts.per_dev_loss(list(losses.values()), finished)
-    noise = tuning.pooled_deviation([outcome.dev_losses for outcome in finished])
-
-    def points(index: int) -> list[tuple[Row, scaling_laws.Point]]:
-        found = []
-        for outcomes, rows in zip(ladder, tables, strict=True):
-            if (own := outcomes[index]).done:
-                mean, variance = tuning.shortfall(own.plan, noise)
-                paired = _nats(own).mean(0) - _nats(outcomes[0] if outcomes[0].done else own).mean(0)
-                beside_seeds = slope**2 * (mean**2 + variance) + len(paired) * paired.var() / tokens**2
-                rows[index]["loss"] = statistics.fmean(losses[own.plan])
-                found.append((rows[index], scaling_laws.Point(rows[index]["flops"], losses[own.plan], beside_seeds)))
-        return found
-
-    baseline = [point for _, point in points(0)]
-    for index in range(len(tables[0])):
-        known = {"value": 1.0, "low": 1.0, "high": 1.0} if index == 0 else dict.fromkeys(("value", "low", "high"))
-        for rows in tables:
-            rows[index]["compute_multiplier"] = known | {"extrapolated": False}
-        if index:
-            own = points(index)
-            multipliers, tables[-1][index]["trend"] = scaling_laws.multipliers(baseline, [point for _, point in own])
-            for (row, _), multiplier in zip(own, multipliers, strict=False):
-                row["compute_multiplier"] = multiplier
-
-
-def analyse(study: Study, plans: list[Plan], result_of: ResultOf) -> list[list[Row]]:
-    """A table for each size, with a row for each variant."""
-    ladder = [[outcome_of(study, plan, result_of) for plan in plans if plan.arm.size == size] for size in study.sizes]
-    tables = [_rows(study, outcomes) for outcomes in ladder]
-    if len(tables) > 1:
-        _add_multipliers(ladder, tables)
-    return tables
+def analyse(study: Study, plans: list[Plan]) -> Report:
+    """The rows of the largest size, those of every size, and the baseline's scaling law."""
+    ladder = by_size(plans)
+    tables = [_rows(study, same_size) for same_size in ladder]
+    if len(ladder) == 1:
+        return {"variants": tables[0], "sizes": [], "scaling_law": None}
+    found = (method_1 if study.origin.method == 1 else scaling_laws).multipliers(ladder)
+    for same_size, rows in zip(ladder, tables, strict=True):
+        for plan, row in zip(same_size, rows, strict=True):
+            unknown = dict.fromkeys(["value", "low", "high"], 1.0 if row is rows[0] and plan in found.points else None)
+            row["compute_multiplier"] = found.multipliers.get(plan, unknown | {"extrapolated": False})
+            if plan in found.points:
+                row["loss"] = found.points[plan].loss
+    for row in tables[-1][1:]:
+        row["trend"] = found.trends.get(row["name"], "undecided")
+    sizes = [{"size": size, "variants": rows} for size, rows in zip(study.sizes, tables, strict=True)]
+    return {"variants": tables[-1], "sizes": sizes, "scaling_law": found.fit and found.fit._asdict()}
 
 
 def _versions(code: dict[str, Any]) -> str | None:
@@ -154,26 +205,36 @@ def _provenance(results: list[Result]) -> dict[str, Any]:
     }
 
 
+def _curves(folder: epath.Path) -> dict[str, Any]:
+    logged = read_metrics(folder)
+    losses, dev_losses = (list(zip(*series(logged, name), strict=True)) for name in ("loss", "dev_loss"))
+    every = 1 + len(losses) // _CURVE_POINTS
+    return {"loss": losses[::-every][::-1], "dev_loss": dev_losses}
+
+
+def _logged_warnings(plans: list[Plan]) -> dict[str, list[str]]:
+    """What was found in the corpus, and what the scored runs warned of, each with the arms that it is true of."""
+    found: dict[str, dict[str, None]] = {}
+    for plan in plans:
+        for warning in [*plan.arm.inputs.findings, *(x for one in plan.seed_results for x in one.get("warnings", []))]:
+            found.setdefault(warning, {})[plan.arm.name] = None
+    return {warning: list(names) for warning, names in found.items()}
+
+
 def summarise(design: Design, workdir: epath.Path, commands: list[str]) -> Report:
     """The figures of `report.json`."""
     study, results = design.study, Results(workdir, design.study.metrics)
-    known: dict[Run, Result] = {}  # One reading of each, while other commands may go on writing.
-
-    def result_of(run: Run) -> Result:
-        return known.get(run) or known.setdefault(run, results(run))
-
-    plans = plan_study(study, design.arms, result_of)
-    tables = analyse(study, plans, result_of)
-    for row, plan in zip((row for rows in tables for row in rows), plans, strict=True):
-        curves = [series(read_metrics(results.folder(run)), "dev_loss") for run in plan.seeds]
+    plans = plan_study(study, design.arms, results, verdicts.undecided)
+    tables = analyse(study, plans)
+    for (_, row), plan in zip(rows_by_size(tables), plans, strict=True):
         for number, shown in enumerate(row["runs"]):
-            shown["dev_loss"] = (
-                list(zip(*curves[number], strict=True)) if curves and shown["status"] != "pending" else []
-            )
-    runs = [run for plan in plans for run in plan.runs]
-    done = [result_of(run) for run in runs if result_of(run)["status"] == "done"]
-    baseline = next(arm for arm in design.arms if arm.size == study.sizes[-1])
-    resolved = baseline.inputs.resolved(study.config(study.variants[0]))
+            has_run = plan.seeds and shown["status"] != "pending"
+            shown |= _curves(results.folder(plan.seeds[number])) if has_run else {"loss": [], "dev_loss": []}
+    runs = {run: result for plan in plans for run, result in plan.results.items()}
+    done = [result for result in runs.values() if result["status"] == "done"]
+    largest = by_size(plans)[-1][0]
+    baseline, resolved = largest.arm, largest.arm.inputs.resolved(study.config(study.variants[0]))
+    resolved = resolved.override(largest.chosen)
     return {
         "format_version": FORMAT_VERSION,
         "title": study.title,
@@ -182,23 +243,28 @@ def summarise(design: Design, workdir: epath.Path, commands: list[str]) -> Repor
         "titles": {name: metric_named(name).title for name in study.metrics},
         "higher_is_better": {name: metric_named(name).higher_is_better for name in study.metrics},
         "per_token": [name for name in study.metrics if metric_named(name).per_token],
+        "method": study.origin.method,
         "seeds": study.seeds,
+        "more_seeds": study.more_seeds,
         "tune": study.tune,
         "match": study.match or None,
+        "match_is_default": study.match_is_default,
+        "refine": study.refine,
         "margin": study.margin,
         "split": baseline.inputs.split,
+        "half_of_dev": baseline.inputs.split == "dev" and resolved.data.halve_dev,
+        "stall_loss": baseline.stall_loss if baseline.stall_loss < math.inf else None,
         "sentences": next((len(result["counts"]["perplexity"]) for result in done if "counts" in result), None),
         "training_length": resolved.data.max_length,
         "training_tokens": baseline.inputs.tokens,
         "joined": any(result.get("joined") for result in done),
         **_provenance(done),
         "plugins": plugins_of(components_of(design)),
-        "variants": tables[-1],
-        "sizes": [{"size": x, "variants": rows} for x, rows in zip(study.sizes, tables, strict=True)]
-        * (len(tables) > 1),
+        **tables,
+        "logged_warnings": _logged_warnings(plans),
         "same_as": {name: duplicate._asdict() for name, duplicate in design.duplicates.items()},
         "left_out": design.left_out,
-        "runs": [_run_row(study, run, result_of(run), os.path.relpath(results.folder(run), workdir)) for run in runs],
+        "runs": [_run_row(study, run, x, os.path.relpath(results.folder(run), workdir)) for run, x in runs.items()],
         "preset": study.baseline.preset,
         "overrides": study.overrides,
         "baseline": {group: fields for group, fields in resolved.to_dict().items() if group != "parallel"},

@@ -1,26 +1,44 @@
-"""What a report says in words: each verdict, the warnings_of, the notes on its table, and a paragraph of methods."""
+"""What a report says in words: the answer, each verdict, the warnings, the notes on its table, and the methods."""
 
+import collections
 from collections.abc import Iterator
 
 from transformer_jax.config import Config
 from transformer_jax.config.relevance import idle_settings
-from transformer_jax.studies.analysis.scaling_laws import HOLDS_WITHIN
-from transformer_jax.studies.analysis.significance import MOST_SEEDS, RESAMPLES
+from transformer_jax.studies.analysis.scaling_laws import HOLDS_WITHIN, SIZES_FOR_A_TREND
+from transformer_jax.studies.analysis.significance import RESAMPLES
+from transformer_jax.studies.analysis.verdicts import SEEDS_TO_PAIR
 from transformer_jax.studies.plan.budgets import COST_TOLERANCE
-from transformer_jax.studies.plan.variants import SEARCH_LIMIT
+from transformer_jax.studies.plan.duplicates import Duplicate
 from transformer_jax.studies.report import formatting
 from transformer_jax.studies.report.formatting import counted, listed
-from transformer_jax.studies.report.summary import Report, Row
-from transformer_jax.studies.spec import label
+from transformer_jax.studies.report.summary import Report, Row, rows_by_size
+from transformer_jax.studies.spec import RATE, label
 
 MANY_EPOCHS = 4
 _MUON_DECAY_FOLLOWS = {"model.d_ff", "model.d_model", "train.muon_rate_ratio"}
+# Equal runs differ in their time by more than in anything else.
+_COSTS = {"flops": ("FLOPs", COST_TOLERANCE), "parameters": ("parameters", COST_TOLERANCE), "seconds": ("time", 0.25)}
 
+_VERDICTS = {  # In the order of a report.
+    "better": "is better than the baseline",
+    "equivalent": "is equivalent to the baseline",
+    "undecided": "is undecided",
+    "worse": "is worse than the baseline",
+    "unstable": "is unstable: two or more of its seeds stalled or diverged",
+    "did not learn": "did not learn: every run stalled or diverged",
+    "crashed": "crashed",
+}
+_NOT_TESTED = {
+    "pending": "Runs are pending. The same command, without --shard, finishes them.",
+    "failed runs": "Some runs failed, and the others flatter their side. Lower the rate, or mend the cause.",
+    "stalled trials": "No trial of one side learned, so its tuning says nothing. Give values with --tune=FIELD=A,B,C.",
+    "tuned on the scored set": "Tuning used the set that is scored. Give a test set, or leave out --data.halve_dev.",
+}
 _TRENDS = {
     "grows": "Its multiplier grows with size.",
     "shrinks": "Its multiplier shrinks with size.",
     "holds": f"Its multiplier holds over the sizes, within a factor of {HOLDS_WITHIN}.",
-    "undecided": "These runs cannot tell whether its multiplier grows, holds or shrinks with size.",
 }
 _BUDGETS = {
     "parameters": "Each variant's feed-forward width was adjusted to match the baseline's parameters within 1%.",
@@ -37,48 +55,124 @@ def _units(report: Report) -> str:
     return "sentences" if _translates(report) else "blocks of the text"
 
 
-def _diverged(row: Row) -> int:
-    return sum(run["status"] == "diverged" for run in row["runs"])
+def scored_set(report: Report) -> str:
+    return "second half of the dev set" if report["half_of_dev"] else f"{report['split']} set"
 
 
-def _why_undecided(report: Report, row: Row, entry: dict[str, float]) -> str:
-    if _diverged(row) or _diverged(report["variants"][0]):
-        return "Some seeds diverged, and the others flatter their side."
-    if "difference" not in entry:
-        return "There are no finished runs to compare."
-    if entry["low"] is None:
-        return f"One seed decides nothing: it takes {row['seeds_needed']} seeds to begin to tell."
-    if row["seeds_needed"]:
-        return f"About {row['seeds_needed']} seeds would decide it, if that difference is the true one."
-    limits = f"the {report['split']} set{' and the tuning' * bool(report['tune'])}"
-    remedy = f"A larger set{' or a finer grid' * bool(report['tune'])} might."
-    return f"Even {MOST_SEEDS:,} seeds would not decide it, given the uncertainty of {limits}. {remedy}"
+def _at(size: float | None) -> str:
+    return "" if size is None else f" at size {size:g}"
 
 
-def verdict(report: Report, row: Row) -> str:
-    entry = row["metrics"].get(primary := report["primary"], {})
-    said = {
-        "better": "is better than the baseline",
-        "worse": "is worse than the baseline",
-        "equivalent": f"is equivalent to the baseline within the margin of {formatting.value(report['margin'])}",
-        "undecided": "is undecided",
-    }[row["verdict"]]
-    amount = f": {report['titles'][primary]} {formatting.difference(report, row, primary)}" * ("difference" in entry)
-    sentences = [f"{row['name']} {said}{amount}."]
+def ranked(report: Report) -> list[Row]:
+    """The baseline, and then the variants by their verdict and from the best to the worst."""
+    baseline, *variants = report["variants"]
+    sign = -1 if report["higher_is_better"][report["primary"]] else 1
+
+    def place(row: Row) -> tuple[int, float]:
+        entry = row["metrics"].get(report["primary"], {})
+        return list(_VERDICTS).index(row["verdict"]), sign * entry.get("difference", 0)
+
+    return [baseline, *sorted(variants, key=place)]
+
+
+def answer(report: Report) -> str:
+    baseline, *variants = ranked(report)
+    counts = collections.Counter(row["verdict"] for row in variants)
+    said = [f"Of {counted(len(variants), 'variant')}: {', '.join(f'{n} {word}' for word, n in counts.items())}."]
+    if counts["better"]:
+        best, primary = variants[0], report["primary"]
+        gain = f"{report['titles'][primary]} {formatting.difference(report, best, primary)}"
+        said.append(f"The largest gain is that of {best['name']}: {', '.join([gain, *best['caveats']])}.")
+    if baseline["fault"] not in (None, "pending"):
+        said.append(f"The baseline {_VERDICTS[baseline['fault']]}.")
+    if report["warnings"]:
+        said.append(f"See {counted(len(report['warnings']), 'warning')} below.")
+    return " ".join(said)
+
+
+def _next_step(report: Report, row: Row, baseline: Row) -> str:
+    """What limits an undecided verdict, and what to run next."""
+    limit, needed = row["limit"], row["seeds_needed"]
+    if limit in _NOT_TESTED:
+        return _NOT_TESTED[limit]
+    if limit == "baseline":
+        remedy = "Mend it" if baseline["fault"] == "crashed" else "Train it for longer, or choose a steadier one"
+        return f"Nothing is judged, since the baseline {_VERDICTS[baseline['fault'] or 'unstable']}. {remedy}."
+    if limit == "code":
+        return (
+            f"Its runs and the baseline's were made by code that differs in {listed(row['differing_code'][:5])}. Run "
+            "the study in a new --workdir."
+        )
+    if limit == "tuning":
+        has_list = any(report["tune"].values())
+        finer = (report["refine"] if report["refine"] is not None else 0 if has_list else 1) + 1
+        remedy = "in a new --workdir" if report["method"] == 1 else f"with --refine={finer}"
+        said = f"The tuning limits it: a value between those tried might close the gap. Run it again {remedy}."
+    elif limit == "test set":
+        said = f"The test set limits it: more seeds would hardly help. Score it on more than the {scored_set(report)}."
+    elif row["metrics"].get(report["primary"], {}).get("low") is None:
+        return f"The seeds limit it: one decides nothing. Run it again with --seeds={needed or SEEDS_TO_PAIR}."
+    elif needed:
+        return f"The seeds limit it. If that difference is the true one, --seeds={needed} would probably decide it."
+    else:
+        said = "The seeds limit it: the difference is too small for any number of them to be sure of deciding it."
+    return said if report["margin"] else f"{said} With --margin=X, a difference below X can be called equivalent."
+
+
+def _extra_cost(row: Row, baseline: Row, key: str) -> float:
+    """As a share of the baseline's. A difference of less than a second is noise."""
+    own, theirs = row.get(key), baseline.get(key)
+    return own / theirs - 1 if own and theirs and abs(own - theirs) >= 1 else 0.0
+
+
+def _caveats(row: Row, baseline: Row) -> dict[str, str]:
+    """What a comparison does not show, in a few words and as a sentence."""
+    found, tuned = {}, row.get("tuned", {})
+    if RATE not in tuned:
+        rate = formatting.value(row["learning_rate"] or "the paper's")
+        found["at that rate only"] = f"The learning rate ({rate}) was not tuned, so this holds at that rate only."
+    for one in (row, baseline):
+        for field in [field for field, own in one.get("tuned", {}).items() if own["at_edge"]]:
+            only = "at that rate only" if field == RATE else f"at that {field} only"
+            found.setdefault(
+                only,
+                f"The best {field} of {one['name']}, {formatting.value(one['tuned'][field]['chosen'])}, is at the edge "
+                f"of the values tried, so this holds {only}.",
+            )
+    for key, (noun, tolerance) in _COSTS.items():
+        if (more := _extra_cost(row, baseline, key)) > tolerance:
+            found[f"{more:+.0%} {noun}"] = f"It costs {more:.0%} more {noun} than the baseline."
+    if row["scored_on_training_text"] or baseline["scored_on_training_text"]:
+        found["on training text"] = "It is scored on text that was trained on."
+    return found
+
+
+def _add_conclusion(report: Report, row: Row, baseline: Row) -> None:
+    entry, said = row["metrics"].get(primary := report["primary"], {}), f"{row['name']} {_VERDICTS[row['verdict']]}"
+    if row["verdict"] == "equivalent":
+        said += f" within the margin of {formatting.value(report['margin'])}"
+    if "difference" in entry:
+        said += f": {report['titles'][primary]} {formatting.difference(report, row, primary)}"
+    caveats = {} if row["verdict"] == "crashed" or row["limit"] == "pending" else _caveats(row, baseline)
+    sentences = [f"{said}.", *caveats.values()]
     if row["verdict"] == "undecided":
-        sentences.append(_why_undecided(report, row, entry))
-    elif not row["seeds"]:
+        sentences.append(_next_step(report, row, baseline))
+    elif row["verdict"] == "crashed":
+        sentences += [run["reason"] for run in row["runs"] if run["status"] == "crashed"][:1]
+    elif row["verdict"] == "worse" and not row["seeds"]:
         sentences.append("It diverged with every seed.")
     if row.get("compute_multiplier", {}).get("value"):
-        sentences += [f"Its compute multiplier is {formatting.multiplier(row)}.", _TRENDS[row["trend"]]]
-    return " ".join(sentences)
+        sentences.append(f"Its compute multiplier is {formatting.multiplier(row)}.")
+    if row.get("trend", "undecided") != "undecided":
+        sentences.append(_TRENDS[row["trend"]])
+    row |= {"conclusion": " ".join(sentences), "caveats": list(caveats)}
 
 
 def unequal_budgets(rows: list[Row]) -> Iterator[str]:
-    for key, words in {"parameters": "parameters", "flops": "FLOPs", "seconds": "time"}.items():
-        ratios = {row["name"]: row[key] / rows[0][key] - 1 for row in rows[1:] if row.get(key) and rows[0].get(key)}
-        if unlike := [f"{name} ({ratio:+.0%})" for name, ratio in ratios.items() if abs(ratio) > COST_TOLERANCE]:
-            yield f"These differ from the baseline by more than 5% in {words}: {'; '.join(unlike)}."
+    for key, (noun, tolerance) in _COSTS.items():
+        ratios = {row["name"]: _extra_cost(row, rows[0], key) for row in rows[1:]}
+        if unlike := [f"{name} ({ratio:+.0%})" for name, ratio in ratios.items() if abs(ratio) > tolerance]:
+            yield f"These differ from the baseline by more than {tolerance:.0%} in {noun}: {'; '.join(unlike)}."
 
 
 def repeated_data(rows: list[Row]) -> Iterator[str]:
@@ -89,25 +183,49 @@ def repeated_data(rows: list[Row]) -> Iterator[str]:
         )
 
 
+def _failed_runs(report: Report) -> Iterator[str]:
+    failures = collections.defaultdict(list)
+    for size, row in rows_by_size(report):
+        for run in row["runs"]:
+            if "reason" in run:
+                failures[row["name"] + _at(size), f"{run['status']}: {run['reason']}"].append(run["seed"])
+            elif run.get("stalled"):
+                why = "stalled: the dev loss is hardly below that of token frequencies alone."
+                failures[row["name"] + _at(size), why].append(run["seed"])
+    for (name, why), seeds in failures.items():
+        yield f"{name}, seed {listed(seeds)}, {why}"
+    if failures and report["method"] == 1:
+        yield "Means leave out the runs that failed, which flatters their variants."
+    elif any(len(seeds) == 1 for seeds in failures.values()) and len(report["seeds"]) > 1:
+        yield "A single seed that stalled or diverged is left out of its mean, and with its pair out of the comparison."
+
+
+def _of_the_ladder(report: Report) -> Iterator[str]:
+    for one in report["sizes"]:
+        if "loss" not in (baseline := one["variants"][0]) and baseline["fault"] != "pending":
+            yield f"Size {one['size']:g} is left out of the compute multipliers, since its baseline did not train well."
+    variants = [row for one in report["sizes"] for row in one["variants"][1:]]
+    if variants and not any(row["compute_multiplier"]["value"] for row in variants):
+        yield "There are no compute multipliers: they need two finished sizes over which the baseline's loss falls."
+
+
 def warnings_of(report: Report) -> list[str]:
     """What could make the table mislead."""
-    rows = report["variants"]
-    every = [(f" at size {one['size']:g}", row) for one in report["sizes"] for row in one["variants"]]
-    every = every or [("", row) for row in rows]
-    said = []
+    rows, every, said = report["variants"], rows_by_size(report), []
     if not report["tune"]:
         said.append(
             "This study is untuned. No variant was given a search for its own learning rate, so a difference may "
             "only show whom the settings suit. --tune=train.learning_rate makes the comparison fair."
         )
-    for where, row in every:
-        for field, tuned in row.get("tuned", {}).items():
-            if tuned["at_edge"]:
-                said.append(
-                    f"The best {field} of {row['name']}{where}, {formatting.value(tuned['chosen'])}, is at the edge of "
-                    "the values tried. A better one may lie beyond it."
-                )
+    for size, row in every:
+        for field in [field for field, tuned in row.get("tuned", {}).items() if tuned["at_edge"] and not row["fault"]]:
+            said.append(
+                f"The best {field} of {row['name']}{_at(size)}, {formatting.value(row['tuned'][field]['chosen'])}, is "
+                "at the edge of the values tried. A better one may lie beyond it."
+            )
     said += [*unequal_budgets(rows), *repeated_data([row for _, row in every])]
+    for warning, names in report["logged_warnings"].items():
+        said.append(warning if len(names) == len(every) else f"In {listed(names)}: {warning}")
     reshapes = any(row["changes"].keys() & _MUON_DECAY_FOLLOWS or "model.d_ff" in row["matched"] for row in rows)
     is_scaled = report["baseline"].get("components", {}).get("muon.decay") == "scaled"
     if reshapes and is_scaled and report["baseline"]["train"]["weight_decay"]:
@@ -115,41 +233,30 @@ def warnings_of(report: Report) -> list[str]:
             "Muon's weight decay grows with a matrix's shape and with train.muon_rate_ratio, so some variants also "
             "differ in their decay. --muon.decay=independent keeps it the same."
         )
-    if len(report["packages"]) > 1:
+    if len(report["packages"]) > 1 and report["method"] == 1:
         said.append(
-            f"This table mixes runs made by {len(report['packages'])} different versions of the package's code"
-            f"{f' (commits {commit})' if (commit := report['commit']) else ''}. A new --workdir gives all the same."
+            f"This table mixes runs made by {len(report['packages'])} different versions of the package's code. A new "
+            "--workdir gives all the same."
         )
     if "; " in (report["hardware"] or ""):
         said.append("The runs had different hardware, so their times cannot be compared.")
-    if report["sizes"] and rows[0]["seeds"] and not any(row["compute_multiplier"]["value"] for row in rows[1:]):
-        said.append("There are no compute multipliers: they need a baseline whose loss falls from size to size.")
-    if any(row["seeds"] == 1 for row in rows):
+    if any(row["seeds"] == 1 and row["fault"] != "pending" for row in rows):
         said.append(
             "With one seed, the effect of a change cannot be told from the luck of the seed. Such a difference has no "
-            "interval and no p-value, and supports no conclusion. Use --seeds=3 or more."
+            "interval and no p-value, and supports no conclusion."
         )
-    failures: dict[tuple[str, str, str], list[int]] = {}
-    for where, row in every:
-        for run in (run for run in row["runs"] if "reason" in run):
-            failures.setdefault((row["name"] + where, run["status"], run["reason"]), []).append(run["seed"])
-    said += [f"{name}, seed {listed(seeds)}, {status}: {why}" for (name, status, why), seeds in failures.items()]
-    said += ["Means leave out the runs that failed, which flatters their variants."] * bool(failures)
+    said += [*_of_the_ladder(report), *_failed_runs(report)]
     return said + [f"The earlier variant {name} is left out. {why}" for name, why in report["left_out"].items()]
-
-
-def duplicates(same_as: dict[str, dict[str, str]]) -> list[str]:
-    return [f"{name} is the same as {x['of']}{': ' * bool(x['reason'])}{x['reason']}." for name, x in same_as.items()]
 
 
 def notes(report: Report) -> list[str]:
     """How to read the table."""
     rows, title = report["variants"], report["titles"][report["primary"]]
-    split = "test set. Checkpoints were chosen on the dev set"
-    if report["split"] != "test":
-        tuned = " and the tuned values" * bool(report["tune"])
-        split = f"dev set, which also chose the checkpoints{tuned}, so they are optimistic"
-    said = [f"Scores are the mean ± standard deviation over seeds, on the {split}."]
+    chosen = "Checkpoints and tuned values were chosen" if report["tune"] else "Checkpoints were chosen"
+    where = "on its first half" if report["half_of_dev"] else "on the dev set"
+    if report["split"] == "dev" and not report["half_of_dev"]:
+        where = "on the same set, so the scores are optimistic"
+    said = [f"Scores are the mean ± standard deviation over seeds, on the {scored_set(report)}. {chosen} {where}."]
     said += [f"The table is of the largest size, {one['size']:g}." for one in report["sizes"][-1:]]
     entries = [row["metrics"].get(report["primary"], {}) for row in rows]
     if limits := [entry["detectable"] for entry in entries if "p_holm" in entry]:
@@ -159,36 +266,45 @@ def notes(report: Report) -> list[str]:
             "have Holm's correction, so an interval may exclude 0 where p is above 0.05. Verdicts go by the corrected "
             "p, and * marks one below 0.05.",
             f"The smallest effect that this study could detect, with 80% power, is {span} {title}. Undecided is not "
-            f"evidence of no effect{'' if report['margin'] else ': --margin lets a study show equivalence'}.",
+            "evidence of no effect.",
         ]
+    if report["method"] > 1 and len({row["seeds"] for row in rows if not row["fault"]}) > 1:
+        said.append("A difference is over the seeds that both sides have, so it need not be that of the two means.")
     if report["clock"]:
         clock = "processor seconds on one core" if report["clock"] == "processor" else "time by the clock"
         said.append(f"Time is a run's steps times its median step, in {clock}, without compilation and evaluation.")
     if len({row["tokenizer"] for row in rows}) > 1:
         per_token = listed(report["titles"][name] for name in report["per_token"])
         said.append(f"{per_token} is per token, so it is not compared between variants whose tokenizers differ.")
-    return said + duplicates(report["same_as"])
+    return said + [Duplicate(**duplicate).described(name) for name, duplicate in report["same_as"].items()]
+
+
+def scaling_law(report: Report) -> str:
+    said = (
+        "A compute multiplier is the FLOPs that the baseline would need to reach a variant's loss, over the variant's "
+        "own. It is extrapolated where no size of the baseline had such a loss."
+    )
+    if not (law := report["scaling_law"]):
+        return said
+    return (
+        f"{said} Then only a bound is given. The baseline's loss is fitted by least squares as {law['floor']:.6g} + "
+        f"{law['scale']:.6g} × FLOPs^−{law['alpha']:g}. A trend is stated only from {SIZES_FOR_A_TREND} sizes that "
+        "learned, and is corrected for the number of variants."
+    )
 
 
 def _corpus(report: Report) -> str:
     data = report["baseline"]["data"]
-    files = (
-        listed(data[name] for name in data if name.startswith("train_") and data[name])
-        if data["corpus"] == "files"
-        else ""
-    )
-    return f"{files or 'the corpus ' + data['corpus']} ({report['training_tokens']:,} target tokens)"
+    files = [data[name] for name in data if name.startswith("train_") and data[name]]
+    name = listed(files) if files else f"the corpus {data['corpus']}"
+    return f"{name} ({report['training_tokens']:,} target tokens)"
 
 
 def _model(report: Report) -> str:
-    model, data, parameters = (
-        report["baseline"]["model"],
-        report["baseline"]["data"],
-        report["variants"][0]["parameters"],
-    )
-    layers = f"{model['encoder_layers']} encoder and " * _translates(report) + counted(
-        model["decoder_layers"], "decoder layer"
-    )
+    model, data = report["baseline"]["model"], report["baseline"]["data"]
+    parameters, layers = report["variants"][0]["parameters"], counted(model["decoder_layers"], "decoder layer")
+    if _translates(report):
+        layers = f"{model['encoder_layers']} encoder and {layers}"
     start = report["baseline"]["train"]["init_from"]
     size = "" if report["sizes"] else f" ({parameters:,} parameters)"
     return (
@@ -218,69 +334,96 @@ def _recipe(report: Report) -> str:
 def _tuning(report: Report) -> str:
     if not report["tune"]:
         return "Nothing was tuned: each variant kept the baseline's settings but for its own changes."
+    search = "by factors of 2, widened until the best value lay inside"
     searches = [
-        f"{field} over {listed(map(formatting.value, values))}"
-        if values
-        else f"{field} on a grid of factor 2, widened until the best value lay inside (by at most {SEARCH_LIMIT} steps)"
+        f"{field} over {listed(map(formatting.value, values))}" if values else f"{field} {search}"
         for field, values in report["tune"].items()
     ]
     trials = sum(run["role"] == "trial" and run["status"] != "pending" for run in report["runs"])
-    return (
+    said = (
         f"For every variant, the baseline included, we tuned {', and then '.join(searches)}, by dev loss with one seed "
         f"that was not scored ({counted(trials, 'trial')} in all)."
     )
+    is_refined = report["method"] > 1 and not all(report["tune"].values())
+    if halvings := int(is_refined) if report["refine"] is None else report["refine"]:
+        times = "once" if halvings == 1 else f"{halvings} times"
+        said += f" The step around the best value was halved {times}, and once more for the baseline."
+    return said
 
 
-def _scoring(report: Report) -> str:
-    train, decode, count = report["baseline"]["train"], report["baseline"]["decode"], report["sentences"]
-    counts = sorted({row["seeds"] for row in report["variants"]})
-    weights = (
-        f"the mean of its last {train['average_last']} checkpoints"
-        if train["average_last"]
-        else "its checkpoint of lowest dev loss"
-    )
-    if not train["average_last"] and not any(run["dev_loss"] for run in report["variants"][0]["runs"]):
-        weights = "its last checkpoint"
-    how = f", with a beam of {decode['beam_size']} and a length penalty of {decode['length_penalty']:g}" * _translates(
-        report
-    )
-    return (
-        f"Each variant has {f'{counts[0]} to ' * (len(counts) > 1)}{counted(counts[-1], 'finished seed')}, each scored "
-        f"with {weights} on the {report['split']} set{f' ({count:,} {_units(report)})' if count else ''}{how}."
-    )
-
-
-def methods(report: Report) -> str:
-    said = [_model(report), _recipe(report), _tuning(report)]
-    said += [_BUDGETS[report["match"]]] if report["match"] else ["Budgets were not matched."]
+def _budgets(report: Report) -> str:
+    said = _BUDGETS.get(report["match"], "Budgets were not matched.")
+    if report["match_is_default"]:
+        said += " A variant that itself sets a size, the steps or the batch was not adjusted."
     if report["sizes"]:
-        said.append(
-            f"The study was repeated at {listed(formatting.value(one['size']) for one in report['sizes'])} times the "
+        said += (
+            f" The study was repeated at {listed(formatting.value(one['size']) for one in report['sizes'])} times the "
             "baseline's parameters, by changing its width, with steps in proportion. Compute multipliers are read off "
             "a power law with a floor, fitted to the baseline's held-out loss against FLOPs."
         )
-    said.append(_scoring(report))
-    if tested := sum("p_holm" in row["metrics"].get(report["primary"], {}) for row in report["variants"]):
-        said.append(
-            f"Differences were tested by Welch's t-test between seeds, with the variance of a paired bootstrap over "
-            f"{_units(report)} ({RESAMPLES:,} resamples){' and that of the tuning' * bool(report['tune'])} added. The "
-            f"p-values of {report['titles'][report['primary']]} have Holm's correction for "
-            f"{counted(tested, 'comparison')}."
+    return said
+
+
+def _scoring(report: Report) -> str:
+    train, decode = report["baseline"]["train"], report["baseline"]["decode"]
+    weights = "its last checkpoint"
+    if train["average_last"]:
+        weights = f"the mean of its last {train['average_last']} checkpoints"
+    elif any(run["dev_loss"] for run in report["variants"][0]["runs"]):
+        weights = "its checkpoint of lowest dev loss"
+    said = f"Each variant was trained with {counted(len(report['seeds']), 'seed')}"
+    if report["more_seeds"]:
+        said += f", and the undecided ones and the baseline with {len(report['more_seeds'])} more"
+    said += f". Each run was scored with {weights} on the {scored_set(report)}"
+    if report["sentences"]:
+        said += f" ({report['sentences']:,} {_units(report)})"
+    if _translates(report):
+        said += f", with a beam of {decode['beam_size']} and a length penalty of {decode['length_penalty']:g}"
+    return f"{said}."
+
+
+def _testing(report: Report) -> Iterator[str]:
+    tested = sum("p_holm" in row["metrics"].get(report["primary"], {}) for row in report["variants"])
+    if report["stall_loss"]:
+        yield f"A run has stalled if its dev loss is at least {report['stall_loss']:.3f}, 95% of the unigram loss."
+    if not tested:
+        return
+    bootstrap = f"the variance of a paired bootstrap over {_units(report)} ({RESAMPLES:,} resamples)"
+    if report["method"] == 1:
+        tuning = " and that of the tuning" if report["tune"] else ""
+        yield f"Differences were tested by Welch's t-test between seeds, with {bootstrap}{tuning} added."
+    else:
+        tested = len(report["variants"]) - 1
+        yield f"The test was a t-test paired by seed (Welch's below {SEEDS_TO_PAIR} seeds), with {bootstrap} added."
+    if report["method"] > 1 and report["tune"]:
+        yield (
+            "A verdict had to hold after the other side was credited with what finer tuning might gain: half the mean "
+            "rise from its best trial to the two nearest. The intervals were widened likewise."
         )
-        said += (
-            [f"Equivalence was tested within ±{report['margin']:g} by two one-sided tests."] if report["margin"] else []
-        )
-    return " ".join(said)
+    if report["more_seeds"]:
+        yield "Each p-value was doubled for the two looks."
+    title = report["titles"][report["primary"]]
+    yield f"The p-values of {title} have Holm's correction for {counted(tested, 'comparison')}."
+    if report["margin"]:
+        yield f"Equivalence was tested within ±{report['margin']:g} by two one-sided tests."
+
+
+def methods(report: Report) -> str:
+    parts = _model, _recipe, _tuning, _budgets, _scoring
+    return " ".join([*(part(report) for part in parts), *_testing(report)])
 
 
 def baseline_settings(report: Report) -> str:
-    changes = f", with {label(report['overrides'])}" * bool(report["overrides"])
+    fixed = {name: value for name, value in report["overrides"].items() if name not in report["tune"]}
     start = f"the preset {report['preset']}" if report["preset"] else "the default config"
-    return f"The baseline is {start}{changes}. report.json has all its settings."
+    if fixed:
+        start += f", with {label(fixed)}"
+    return f"Every variant begins as {start}. The table has what else its scored runs used."
 
 
 def with_text(report: Report) -> Report:
-    for row in report["variants"][1:]:
-        row["conclusion"] = verdict(report, row)
-    warnings = warnings_of(report)
-    return report | {"warnings": warnings, "notes": notes(report) + warnings, "methods": methods(report)}
+    for baseline, *variants in [one["variants"] for one in report["sizes"]] or [report["variants"]]:
+        for row in variants:
+            _add_conclusion(report, row, baseline)
+    report = report | {"warnings": (warnings := warnings_of(report))}
+    return report | {"answer": answer(report), "notes": notes(report) + warnings, "methods": methods(report)}

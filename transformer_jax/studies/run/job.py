@@ -1,6 +1,8 @@
 """One run of a study, in a worker: it trains, measures, and writes `result.json`."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import pathlib
 import platform
@@ -8,7 +10,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from etils import epath
 
 from transformer_jax.config import Config
 from transformer_jax.config.fields import require
+from transformer_jax.config.plugins import code_digest
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.errors import Diverged
 from transformer_jax.files import to_path, write_json
@@ -26,9 +29,9 @@ from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.lock import Busy
 from transformer_jax.storage.provenance import code_record
 from transformer_jax.studies.plan.arms import Inputs
-from transformer_jax.studies.plan.inputs import weights_digest
+from transformer_jax.studies.plan.inputs import held_out, weights_digest
 from transformer_jax.studies.plan.planner import Result
-from transformer_jax.studies.run.scoring import measure
+from transformer_jax.studies.run.scoring import score_run
 from transformer_jax.studies.run.store import read_or_nothing
 from transformer_jax.training import loop
 from transformer_jax.training.init_from import load_start
@@ -37,16 +40,29 @@ from transformer_jax.training.train import run_training
 
 logger = logging.getLogger(__name__)
 
+_PACKAGE = pathlib.Path(__file__).parents[2]
+# The files whose code decides a run's numbers.
+_COMPUTING = "ops/*.py model/*.py components/*.py training/*.py parallel/*.py data/**/*.py decoding/*.py"
+_COMPUTING += " evaluation/*.py studies/run/scoring.py"
+_MOST_WARNINGS = 20
+
 
 class Job(NamedTuple):
-    """`scored` has the fingerprint of each metric. Without any, the weights are not kept."""
+    """A run, as a worker is told of it.
+
+    Attributes:
+      scored: the fingerprint of each metric of a seed. Without any, the weights are not kept.
+      dev_metrics: those that a trial is scored with, on the dev set.
+    """
 
     config: Config
     folder: str
     inputs: Inputs
     fingerprint: str
     scored: dict[str, str]
+    dev_metrics: list[str]
     task_files: dict[str, str]
+    length_multiple: int
 
 
 class _Stopwatch:
@@ -79,25 +95,28 @@ def _hardware() -> str:
     if devices[0].platform != "cpu":
         return f"{len(devices)} x {devices[0].device_kind}"
     named = re.search(r"model name\s*: (.+)", facts.read_text()) if facts.exists() else None
-    return f"{usable_cores()} core{'s' * (usable_cores() > 1)} of {named[1] if named else platform.machine()}"
+    cores = "1 core" if usable_cores() == 1 else f"{usable_cores()} cores"
+    return f"{cores} of {named[1] if named else platform.machine()}"
 
 
 def _require_unchanged(job: Job, corpus: Corpus) -> None:
     inputs = job.inputs
-    same = corpus.fingerprints() == inputs.texts and corpus.fingerprints((inputs.split,)) == inputs.scored_texts
     require(
-        same and weights_digest(load_start(job.config)[1]) == inputs.weights,
+        corpus.fingerprints(("train", "dev", inputs.split)) == inputs.texts | inputs.scored_texts
+        and weights_digest(load_start(job.config)[1]) == inputs.weights,
         "A file of the corpus, or the model to start from, has changed since the study read it.",
         "Run the command again.",
     )
 
 
-def _train(job: Job, folder: epath.Path, tell: Callable[[int], None]) -> Result:
+def _train(job: Job, folder: epath.Path, corpus: Corpus, tell: Callable[[int], None]) -> Result:
+    if read_or_nothing(folder / "config.json").get("corpus", corpus.fingerprints()) != corpus.fingerprints():
+        (folder / "checkpoints").rmtree(missing_ok=True)  # The test set has changed, and no run resumes over that.
     config = job.inputs.resolved(job.config)
     with loop.watched(_Stopwatch(folder / "speed.json", config.train.steps, tell)):
         while True:
             try:
-                run_training(job.config, folder)
+                run_training(job.config, folder, in_study=True)
                 break
             except Busy:  # The worker of a study that was killed is still saving.
                 time.sleep(1)
@@ -112,47 +131,75 @@ def _train(job: Job, folder: epath.Path, tell: Callable[[int], None]) -> Result:
     }
 
 
+@functools.cache
+def _present_code() -> dict[str, Any]:
+    """`sources` tells code that computes differently from code with other comments, reports or commands."""
+    paths = sorted(path for pattern in _COMPUTING.split() for path in _PACKAGE.glob(pattern))
+    sources = {path.relative_to(_PACKAGE).as_posix(): code_digest(path.read_bytes())[:8] for path in paths}
+    return code_record() | {"sources": sources}
+
+
 def _note_code(folder: epath.Path) -> list[dict[str, Any]]:
     """Every version of the code that has worked on this run."""
     stamp = read_or_nothing(folder / "run.json")
-    if (now := code_record()) not in stamp.setdefault("code", []):
+    if (now := _present_code()) not in stamp.setdefault("code", []):
         stamp["code"].append(now)
         write_json(folder / "run.json", stamp)
     return stamp["code"]
 
 
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    found: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            found.append(record.getMessage())
+
+    package, handler = logging.getLogger("transformer_jax"), Collector(logging.WARNING)
+    package.addHandler(handler)
+    try:
+        yield found
+    finally:
+        package.removeHandler(handler)
+
+
+def _scored(job: Job, folder: epath.Path, corpus: Corpus, result: Result) -> Result:
+    decode = job.inputs.resolved(job.config).decode
+    decode = dataclasses.replace(decode, bleu_tokenizer=job.inputs.bleu_tokenizer)  # type: ignore[arg-type]
+    config = dataclasses.replace(job.config, decode=decode)
+    if job.dev_metrics:
+        return result | {
+            "dev_scores": score_run(config, folder, corpus, "dev", job.dev_metrics, job.task_files)["scores"]
+        }
+    if not job.scored:
+        return result
+    metrics, split = list(job.scored), job.inputs.split
+    found = score_run(config, folder, held_out(corpus), split, metrics, job.task_files, job.length_multiple)
+    found["scored"] = job.scored
+    return result | found | {key: result.get(key, {}) | found[key] for key in ("counts", "scores", "scored")}
+
+
 def perform(job: Job, tell: Callable[[int], None]) -> None:
     """`tell` hears now and then which step training has reached."""
-    folder, config = to_path(job.folder), job.config
+    folder = to_path(job.folder)
     result = read_or_nothing(folder / "result.json")
     is_trained = result.get("fingerprint") == job.fingerprint and "counts" in result
     if is_trained and not Checkpoints(folder).steps():
-        logger.warning("The checkpoints are gone, so the run is trained again to be scored.")
+        logger.info("The checkpoints are gone, so the run is trained again to be scored.")
         is_trained = False
     result = {key: x for key, x in result.items() if key not in ("reason", "time")} if is_trained else {}
     code = [*result.get("code", []), *(one for one in _note_code(folder) if one not in result.get("code", []))]
-    with tempfile.TemporaryDirectory() as scratch:
-        corpus = find_corpus(config, scratch)
+    with tempfile.TemporaryDirectory() as scratch, _collected_warnings() as warnings:
+        corpus = find_corpus(job.config, scratch)
         _require_unchanged(job, corpus)
         try:
-            result = (result or _train(job, folder, tell)) | {"status": "done"}
+            result = _scored(job, folder, corpus, (result or _train(job, folder, corpus, tell)) | {"status": "done"})
         except Diverged as error:
             result = {"status": "diverged", "reason": error.cause}
-        if job.scored and result["status"] == "done":
-            decode = dataclasses.replace(job.inputs.resolved(config).decode, bleu_tokenizer=job.inputs.bleu_tokenizer)  # type: ignore[arg-type]
-            found = measure(
-                dataclasses.replace(config, decode=decode),
-                folder,
-                corpus,
-                job.inputs.split,
-                [*job.scored],
-                job.task_files,
-            )
-            found["scored"] = job.scored
-            result |= found | {key: result.get(key, {}) | found[key] for key in ("counts", "scores", "scored")}
-    plugins = read_or_nothing(folder / "run.json").get("recipe", {}).get("plugins", {})
-    write_json(
-        folder / "result.json", result | {"fingerprint": job.fingerprint, "code": code, "plugins": plugins}, None
-    )
+    result |= {"fingerprint": job.fingerprint, "code": code}
+    result["plugins"] = read_or_nothing(folder / "run.json").get("recipe", {}).get("plugins", {})
+    result["warnings"] = list(dict.fromkeys(result.get("warnings", []) + warnings))[:_MOST_WARNINGS]
+    write_json(folder / "result.json", result, indent=None)
     if not job.scored:
         (folder / "checkpoints").rmtree(missing_ok=True)

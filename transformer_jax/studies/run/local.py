@@ -1,13 +1,12 @@
-"""Keeps this machine's workers busy with the runs that the planner asks for and no other command has claimed."""
+"""The local launcher. It keeps this machine's workers busy with the runs that no other command has claimed."""
 
 import collections
 import contextlib
-import dataclasses
 import multiprocessing.connection
 import os
+import signal
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from etils import epath
@@ -16,10 +15,11 @@ from transformer_jax.errors import Stopped
 from transformer_jax.files import is_remote, write_json
 from transformer_jax.storage.lock import Busy
 from transformer_jax.studies.plan.arms import Run
-from transformer_jax.studies.plan.planner import Plan, Result, plan_study
+from transformer_jax.studies.plan.planner import Result
 from transformer_jax.studies.plan.variants import Design, components_of
 from transformer_jax.studies.run import hardware, plugins
 from transformer_jax.studies.run.job import Job
+from transformer_jax.studies.run.launcher import Work
 from transformer_jax.studies.run.pool import Worker
 from transformer_jax.studies.run.progress import StudyProgress
 from transformer_jax.studies.run.store import Results, read_or_nothing
@@ -27,41 +27,38 @@ from transformer_jax.training.stopping import stop_requests
 
 _STOPPED = "The study is stopped. The same command goes on from there."
 _POLL_SECONDS = 1.0  # How often the runs of other commands are looked at.
+_CURVE_POINTS = 20
 
 
-@dataclasses.dataclass(frozen=True)
-class Assignment:
-    """The part of a study that one command answers for. Of the other runs it only rescores those that are trained."""
-
-    variants: list[str]
-    seeds: list[int]
-    shard: tuple[int, int] = (0, 1)
-
-    def open_runs(self, plans: list[Plan], result_of: Callable[[Run], Result]) -> list[Run]:
-        """Trials first, since seeds wait for them. All shards need the trials, so whichever is free takes one."""
-        own = [plan for plan in plans if plan.arm.variant.name in self.variants]
-        runs = [run for plan in own for run in plan.runs if run.role != "seed"]
-        # Seed by seed, so that more seeds move no run to another shard.
-        cells = [(plan, seed) for seed in self.seeds for plan in own][self.shard[0] :: self.shard[1]]
-        runs += [run for plan, seed in cells for run in plan.seeds if run.seed == seed]
-        others = [run for plan in plans for run in plan.seeds if plan not in own or run.seed not in self.seeds]
-        runs += [run for run in others if result_of(run).get("trained")]
-        return [run for run in runs if result_of(run)["status"] == "pending"]
-
-
-def _job(run: Run, folder: epath.Path, design: Design, workdir: epath.Path) -> Job:
-    config, parallel = run.config, run.arm.config.parallel
+def _job(run: Run, folder: epath.Path, work: Work) -> Job:
+    config, study = run.config, work.design.study
     incidental: dict[str, Any] = {
-        "data.cache_dir": config.data.cache_dir or os.fspath(workdir / "cache"),
-        # The split of a CPU changes the rounding, so it must not depend on --jobs or on the machine.
-        "parallel.cpu_devices": parallel.cpu_devices or parallel.group,
+        "data.cache_dir": config.data.cache_dir or os.fspath(work.workdir / "cache"),
+        "parallel.cpu_devices": run.cpu_devices,
+        "train.tracker_group": config.train.tracker_group or work.workdir.name,
     }
-    incidental["train.tracker_group"] = config.train.tracker_group or workdir.name
-    incidental |= {} if run.role == "seed" else {"train.bleu_sentences": 0}
-    scored = {name: run.scoring_fingerprint(name) for name in design.study.metrics if run.role == "seed"}
+    if "train.log_every" not in config.explicit:  # For the report's learning curves.
+        incidental["train.log_every"] = max(1, min(config.train.log_every, run.steps // _CURVE_POINTS))
+    if run.role != "seed":
+        incidental["train.bleu_sentences"] = 0
+    is_scored_trial = run.role == "trial" and study.origin.method > 1
     return Job(
-        config.override(incidental), os.fspath(folder), run.arm.inputs, run.fingerprint, scored, design.study.tasks
+        config.override(incidental),
+        os.fspath(folder),
+        run.arm.inputs,
+        run.fingerprint,
+        scored={name: run.scoring_fingerprint(name) for name in study.metrics if run.role == "seed"},
+        dev_metrics=[x for x in study.metrics if is_scored_trial and (x == study.primary or x not in study.tasks)],
+        task_files=study.tasks,
+        length_multiple=study.length_multiple,
     )
+
+
+def _death(status: int | None, log: epath.Path) -> str:
+    if status == -signal.SIGKILL:
+        return "Its worker was killed twice, as the system does when memory runs out. Lower --jobs, or the batch."
+    lines = [] if is_remote(log) or not log.exists() else log.read_bytes().splitlines()[-2:]
+    return f"Exit status {status}. {b' '.join(lines).decode(errors='replace')}"
 
 
 def _outcome(result: Result, primary: str) -> str:
@@ -73,26 +70,28 @@ def _outcome(result: Result, primary: str) -> str:
 
 
 class _Runner:
-    def __init__(self, design: Design, workdir: epath.Path, workers: list[Worker], stop: threading.Event) -> None:
-        self._design, self._workdir, self._workers, self._stop = design, workdir, workers, stop
-        self._results = Results(workdir, design.study.metrics, retry_before=time.time())
+    def __init__(self, work: Work, workers: list[Worker], stop: threading.Event) -> None:
+        self._work, self._workers, self._stop = work, workers, stop
+        self._results = Results(work.workdir, work.design.study.metrics, retry_before=time.time())
         self._busy: dict[Worker, tuple[Run, contextlib.ExitStack]] = {}
         self._deaths: collections.Counter[Run] = collections.Counter()
         self._ended: list[Run] = []
         self._over: set[Run] = set()
         self._progress = StudyProgress()
 
-    def run(self, assignment: Assignment, waits: bool) -> None:
+    def run(self) -> None:
         while not self._stop.is_set():
-            plans = plan_study(self._design.study, self._design.arms, self._results)
-            self._progress.planned(plans, self._results)
+            plans = self._work.plans(self._results)
+            self._progress.planned(plans)
             while self._ended:
                 result = self._results(run := self._ended.pop(0))
-                self._progress.say(f"{run.name}: {result['status']}. {_outcome(result, self._design.study.primary)}")
+                self._progress.say(
+                    f"{run.name}: {result['status']}. {_outcome(result, self._work.design.study.primary)}"
+                )
             taken = self._over | {run for run, _ in self._busy.values()}
-            runs = [run for run in assignment.open_runs(plans, self._results) if run not in taken]
+            runs = [run for run in self._work.open_runs(plans) if run not in taken]
             elsewhere = self._hand_out(runs)
-            may_follow = waits or any(plan.unplanned for plan in plans if plan.arm.variant.name in assignment.variants)
+            may_follow = self._work.waits or any(plan.unplanned or plan.possible for plan in self._work.own(plans))
             if not (self._busy or (elsewhere and may_follow)):
                 return
             self._wait(_POLL_SECONDS if elsewhere and len(self._busy) < len(self._workers) else None)
@@ -116,9 +115,9 @@ class _Runner:
         with contextlib.ExitStack() as claim:
             claim.enter_context(self._results.claimed(run))
             if (result := self._results(run))["status"] != "pending":
-                raise Busy(self._workdir)  # Another command has just finished it, and the plan is out of date.
+                raise Busy(self._work.workdir)  # Another command has just finished it, and the plan is out of date.
             folder = self._results.make_room(run)
-            worker.give(_job(run, folder, self._design, self._workdir))
+            worker.give(_job(run, folder, self._work))
             self._busy[worker] = run, claim.pop_all()
         rescores = result.get("trained") and (folder / "checkpoints").exists()
         self._progress.say(f"{run.name}: {'scoring' if rescores else 'training'}. See {folder / 'train.log'}")
@@ -149,9 +148,7 @@ class _Runner:
                 self._deaths[run] += 1
                 if self._stop.wait(0.5) or self._deaths[run] == 1:
                     return None
-                log = self._results.folder(run) / "train.log"
-                lines = [] if is_remote(log) or not log.exists() else log.read_bytes().splitlines()[-2:]
-                self._crashed(run, f"Exit status {content}. {b' '.join(lines).decode(errors='replace')}")
+                self._crashed(run, _death(content, self._results.folder(run) / "train.log"))
             self._over.add(run)
             self._ended.append(run)
         return None
@@ -174,31 +171,18 @@ class _Runner:
         self._progress.close()
 
 
-def most_at_once(design: Design) -> int:
-    """How many runs may be ready at the same time."""
-    widths = [[len(grid.values) if grid.start is None else 3 for grid in arm.grids.values()] for arm in design.arms]
-    return sum(max([len(design.study.seeds), *trials]) for trials in widths)
-
-
 def default_jobs(design: Design, machine: hardware.Machine) -> int:
     largest = max(arm.parameters for arm in design.arms)
-    return min(hardware.default_jobs(machine, design.study.baseline.parallel, largest), most_at_once(design))
+    return min(hardware.default_jobs(machine, design.study.baseline.parallel, largest), design.most_at_once)
 
 
-def run_locally(
-    design: Design,
-    assignment: Assignment,
-    workdir: epath.Path,
-    machine: hardware.Machine,
-    jobs: int,
-    waits: bool = True,
-) -> None:
-    """Does the runs that are not finished. One that crashed before is tried again, and one that diverged is not.
+class Local:
+    def check(self, workdir: epath.Path) -> None:
+        """Any machine and any folder will do."""
 
-    With `waits`, it also sees the runs of other commands to their end, and takes over those whose command dies.
-    """
-    parallel, jobs = design.study.baseline.parallel, jobs or default_jobs(design, machine)
-    packed = plugins.pack(components_of(design))
-    workers = [Worker(share, packed) for share in hardware.shares(machine, jobs, parallel)]
-    with stop_requests() as stop, contextlib.closing(_Runner(design, workdir, workers, stop)) as runner:
-        runner.run(assignment, waits)
+    def run(self, work: Work) -> None:
+        """A run that crashed before is tried again, and one that diverged is not."""
+        jobs, packed = work.jobs or default_jobs(work.design, work.machine), plugins.pack(components_of(work.design))
+        workers = [Worker(x, packed) for x in hardware.shares(work.machine, jobs, work.design.study.baseline.parallel)]
+        with stop_requests() as stop, contextlib.closing(_Runner(work, workers, stop)) as runner:
+            runner.run()

@@ -28,7 +28,9 @@ class Worker:
         self.connection, theirs = multiprocessing.Pipe()
         # The same copy of the package as here, however it was found, and whatever the current folder holds.
         root, path = pathlib.Path(transformer_jax.__file__).parents[1], os.environ.get("PYTHONPATH", "")
-        found = {} if root.name.endswith("-packages") else {"PYTHONPATH": f"{root}{os.pathsep * bool(path)}{path}"}
+        found = (
+            {} if root.name.endswith("-packages") else {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), path]))}
+        )
         arguments = str(theirs.fileno()), ",".join(map(str, self._share.cores))
         with theirs:
             self._process = subprocess.Popen(

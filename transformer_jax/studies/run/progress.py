@@ -5,7 +5,7 @@ import time
 
 from transformer_jax.progress import ProgressBar, duration
 from transformer_jax.studies.plan.arms import Run
-from transformer_jax.studies.plan.planner import Plan, ResultOf
+from transformer_jax.studies.plan.planner import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -21,15 +21,15 @@ class StudyProgress:
         self._ended = self._runs = 0
         self._flops_done = self._flops_left = 0.0
 
-    def planned(self, plans: list[Plan], result_of: ResultOf) -> None:
-        pending = {run: result_of(run)["status"] == "pending" for plan in plans for run in plan.runs}
+    def planned(self, plans: list[Plan]) -> None:
+        pending = {run: result["status"] == "pending" for plan in plans for run, result in plan.results.items()}
         self._first = pending | self._first
         self._under_way = {run: flops for run, flops in self._under_way.items() if pending.get(run)}
         self._ended, self._runs = sum(not is_pending for is_pending in pending.values()), len(pending)
         self._runs += sum(plan.unplanned for plan in plans)
         self._flops_done = sum(run.flops for run, is_pending in pending.items() if self._first[run] and not is_pending)
         self._flops_left = sum(run.flops for run, is_pending in pending.items() if is_pending)
-        self._flops_left += sum(plan.unplanned * Run(plan.arm, "seed", 0).flops for plan in plans)
+        self._flops_left += sum(plan.unplanned * plan.run(0).flops for plan in plans)
         self._show()
 
     def reached(self, run: Run, step: int) -> None:

@@ -1,21 +1,23 @@
-"""Scores a finished run sentence by sentence, on the test set or else on the dev set."""
+"""Scores a finished run sentence by sentence, or a language model block by block of the text."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from transformer_jax.config import Config
-from transformer_jax.data.corpus import Corpus, Example
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.preparation import longest_input
 from transformer_jax.data.task_files import read_task
+from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime
-from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.decoding.translation import Handling, Translator, encode_sources
 from transformer_jax.evaluation.bleu import translation_scores
 from transformer_jax.evaluation.likelihood import score_pairs, score_texts
-from transformer_jax.evaluation.reports import score_examples
+from transformer_jax.evaluation.reports import Scored, score_examples
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.evaluation.tasks import answer, asked
 from transformer_jax.files import write_whole
@@ -25,7 +27,7 @@ from transformer_jax.studies.plan.inputs import scored_pairs
 Pairs = list[tuple[str, str]]
 Sentences = list[dict[str, Any]]  # Each has what a metric may ask for.
 
-_LENGTH_BINS, _JOINED, _TEXT_BLOCKS = 5, 8, 200
+_LENGTH_BINS, _JOINED, _TEXT_BLOCKS, _MOST_POSITION_BINS = 5, 8, 200, 32
 
 
 def _joined(pairs: Pairs, lengths: list[int], beyond: int, limit: int) -> Pairs:
@@ -34,80 +36,104 @@ def _joined(pairs: Pairs, lengths: list[int], beyond: int, limit: int) -> Pairs:
     for end in range(1, len(pairs) + 1):
         if (length := sum(lengths[start:end]) - (end - start - 1)) > beyond:
             sources, references = zip(*pairs[start:end], strict=True)
-            joined += [(" ".join(sources), " ".join(references))] * (length < limit)
+            if length < limit:
+                joined.append((" ".join(sources), " ".join(references)))
             start = end
         if len(joined) == 4 * _JOINED:
             break
     return joined
 
 
-def _translation(runtime: Runtime, pairs: Pairs, folder: epath.Path) -> tuple[Sentences, dict[str, Any]]:
-    config, options = runtime.config, runtime.config.decode
-    translator, bleu = Translator(runtime, options), metric_named("bleu")
+def _translated(runtime: Runtime, pairs: Pairs) -> Sentences:
+    """By the model as it is. A sentence that it drops from a long source is what a study should show."""
+    options = runtime.config.decode
+    found = Translator(runtime, options, handling=Handling(split_sentences=False))([source for source, _ in pairs])
+    return [
+        {"source": source, "hypothesis": best.text, "reference": target, "bleu_tokenizer": options.bleu_tokenizer}
+        for (source, target), (best, *_) in zip(pairs, found, strict=True)
+    ]
+
+
+def _sentences(runtime: Runtime, pairs: Pairs) -> Sentences:
+    sentences, (sources, references) = _translated(runtime, pairs), zip(*pairs, strict=True)
+    scored = score_pairs(runtime, sources, references, runtime.config.decode.prefix)
+    for sentence, scores in zip(sentences, scored, strict=True):
+        sentence |= {"nats": -math.fsum(scores), "tokens": len(scores), "size": len(sentence["reference"].encode())}
+    return sentences
+
+
+def _bleu_by_length(runtime: Runtime, pairs: Pairs, sentences: Sentences) -> dict[str, Any]:
+    config, bleu = runtime.config, metric_named("bleu")
 
     def lengths_of(pairs: Pairs) -> list[int]:
-        return [len(ids) for ids in encode_sources(runtime, [source for source, _ in pairs], options.prefix)]
-
-    def translated(pairs: Pairs) -> Sentences:
-        found = translator([source for source, _ in pairs])
-        return [
-            {"source": source, "hypothesis": best.text, "reference": target, "bleu_tokenizer": options.bleu_tokenizer}
-            for (source, target), (best, *_) in zip(pairs, found, strict=True)
-        ]
-
-    sentences, (sources, references) = translated(pairs), zip(*pairs, strict=True)
-    write_whole(folder / "translations.txt", "".join(f"{sentence['hypothesis']}\n" for sentence in sentences))
-    for sentence, scores in zip(sentences, score_pairs(runtime, sources, references, options.prefix), strict=True):
-        sentence |= {"nats": -math.fsum(scores), "tokens": len(scores), "size": len(sentence["reference"].encode())}
+        return [len(ids) for ids in encode_sources(runtime, [source for source, _ in pairs], config.decode.prefix)]
 
     lengths, counts = np.array(lengths_of(pairs)), np.array(bleu.counts(sentences, {}))
     order, longer = np.argsort(lengths, kind="stable"), int((lengths > config.data.max_length).sum())
     bins = [*np.array_split(order[: len(order) - longer], _LENGTH_BINS), order[len(order) - longer :]]
     by_length = [[lengths[b].mean(), bleu(counts[b].sum(0))] for b in bins if len(b) >= min(_JOINED, len(order))]
-    joined = (
-        _joined(pairs, lengths.tolist(), config.data.max_length, config.model.max_positions) if longer < _JOINED else []
-    )
-    if joined:
-        by_length.append([np.mean(lengths_of(joined)), bleu(np.sum(bleu.counts(translated(joined), {}), axis=0))])
-    signature = translation_scores(references[:1], references[:1], options.bleu_tokenizer)["signature"]
-    return sentences, {"by_length": by_length, "joined": bool(joined), "signature": signature}
+    joined = _joined(pairs, lengths.tolist(), config.data.max_length, config.model.max_positions)
+    if longer >= _JOINED or not joined:
+        return {"by_length": by_length, "joined": False}
+    last = [np.mean(lengths_of(joined)), bleu(np.sum(bleu.counts(_translated(runtime, joined), {}), axis=0))]
+    return {"by_length": [*by_length, last], "joined": True}
 
 
-def _language(runtime: Runtime, examples: Iterable[Example]) -> tuple[Sentences, dict[str, Any]]:
-    context = runtime.config.data.max_length
-    ids, nats, size, texts = score_examples(runtime, examples, context, context)
-    # Blocks of equal size in bytes stand in for sentences. They pair up whatever the tokenizer and the context.
-    distinct, places = np.unique(ids, return_inverse=True)
+def _blocks(runtime: Runtime, scored: Scored) -> Sentences:
+    """Blocks of equal size in bytes stand in for sentences. They pair up whatever the tokenizer and the context."""
+    distinct, places = np.unique(scored.ids, return_inverse=True)
     widths = np.array([len(runtime.tokenizer.piece(token)) for token in distinct.tolist()])[places]
-    block = (np.cumsum(widths) - 1) * _TEXT_BLOCKS // widths.sum()
-    sums = [np.bincount(block.clip(0), x, _TEXT_BLOCKS).tolist() for x in (nats, None, widths * size / widths.sum())]
-    blocks = [dict(zip(("nats", "tokens", "size"), row, strict=True)) for row in zip(*sums, strict=True)]
-    if not any(texts):
-        return blocks, {"by_length": []}
+    block = ((np.cumsum(widths) - 1) * _TEXT_BLOCKS // widths.sum()).clip(0)
+    weights = scored.nats, None, widths * scored.size / widths.sum()
+    sums = [np.bincount(block, weight, _TEXT_BLOCKS).tolist() for weight in weights]
+    return [dict(zip(("nats", "tokens", "size"), row, strict=True)) for row in zip(*sums, strict=True)]
 
-    longer = min(2 * context, runtime.config.model.max_positions)
+
+def _loss_by_position(runtime: Runtime, texts: list[Ids], multiple: int) -> list[list[float]]:
+    """In windows of `multiple` times the training length, as far as the model and the documents go."""
+    if not any(texts):
+        return []
+    context = runtime.config.data.max_length
+    longer = int(min(multiple * context, longest_input(runtime.config), max(context, *map(len, texts))))
     windows = [ids[: 64 * longer] for ids in texts[:1024]]
     losses = -np.concatenate(score_texts(runtime, windows, longer, longer))
     places = np.concatenate([np.arange(len(ids)) % longer for ids in windows])
-    bins = [places * 4 // context == number for number in range(8)]
-    return blocks, {"by_length": [[places[b].mean(), losses[b].mean()] for b in bins if b.any()]}
+    count = min(4 * multiple, _MOST_POSITION_BINS)
+    bins = [places * count // (multiple * context) == number for number in range(count)]
+    return [[places[b].mean(), losses[b].mean()] for b in bins if b.any()]
 
 
-def measure(
-    config: Config, folder: epath.Path, corpus: Corpus, split: str, metrics: Sequence[str], tasks: Mapping[str, str]
+def score_run(
+    config: Config,
+    folder: epath.Path,
+    corpus: Corpus,
+    split: str,
+    metrics: Sequence[str],
+    tasks: Mapping[str, str],
+    length_multiple: int = 0,
 ) -> dict[str, Any]:
-    """Of the weights that the recipe selects, which it does on the dev set alone. `config` says how to decode."""
-    bundle = load_bundle(folder)
+    """Of the weights that the recipe selects, which it does on the dev set alone. `config` says how to decode.
+
+    With a `length_multiple`, it also measures quality by length, and keeps the translations.
+    """
+    bundle, facts = load_bundle(folder), dict[str, Any]()
     runtime = Runtime(bundle._replace(config=dataclasses.replace(bundle.config, decode=config.decode)))
     if config.model.has_encoder:
-        sentences, facts = _translation(runtime, scored_pairs(corpus, split), folder)
+        sentences = _sentences(runtime, pairs := scored_pairs(corpus, split))
+        if length_multiple:
+            write_whole(folder / "translations.txt", "".join(f"{one['hypothesis']}\n" for one in sentences))
+            facts, first = _bleu_by_length(runtime, pairs, sentences), [pairs[0][1]]
+            facts["signature"] = translation_scores(first, first, config.decode.bleu_tokenizer)["signature"]
     else:
-        sentences, facts = _language(runtime, corpus.examples(split))
-    settings = dict(config.train.settings)
-    counts: dict[str, Any] = {
-        name: metric_named(name).counts(sentences, settings) for name in metrics if name not in tasks
-    }
-    for name, spec in tasks.items():
-        counts[name] = [[int(record["correct"]), 1] for record in answer(runtime, asked(read_task(spec)))]
+        context = runtime.config.data.max_length
+        sentences = _blocks(runtime, scored := score_examples(runtime, corpus.examples(split), context, context))
+        if length_multiple:
+            facts["by_length"] = _loss_by_position(runtime, scored.texts, length_multiple)
+    counts: dict[str, Any] = {}
+    for name in metrics:
+        if name in tasks:
+            counts[name] = [[int(record["correct"]), 1] for record in answer(runtime, asked(read_task(tasks[name])))]
+        else:
+            counts[name] = metric_named(name).counts(sentences, dict(config.train.settings))
     scores = {name: metric_named(name)(np.sum(rows, axis=0)) for name, rows in counts.items()}
     return facts | {"split": split, "counts": counts, "scores": scores}

@@ -1,4 +1,4 @@
-"""Sends a study to Slurm, as an array of jobs that each claim runs until none is left."""
+"""The Slurm launcher. It sends a study off as an array of jobs that each claim runs until none is left."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,6 @@ import pickle
 import shutil
 import subprocess
 import time
-from collections.abc import Callable
 from typing import Any
 
 from etils import epath
@@ -17,10 +16,9 @@ from etils import epath
 from transformer_jax.config.fields import require
 from transformer_jax.errors import Stopped, UserError
 from transformer_jax.files import is_remote
-from transformer_jax.studies.plan.planner import plan_study
-from transformer_jax.studies.plan.variants import Design, components_of
+from transformer_jax.studies.plan.variants import components_of
 from transformer_jax.studies.run import plugins
-from transformer_jax.studies.run.local import Assignment, most_at_once
+from transformer_jax.studies.run.launcher import Work
 from transformer_jax.studies.run.progress import StudyProgress
 from transformer_jax.studies.run.store import Results
 from transformer_jax.training.stopping import stop_requests
@@ -54,14 +52,6 @@ class _ArrayJob:
         return DelayedSubmission(self)
 
 
-def require_slurm(workdir: epath.Path) -> None:
-    cause = f"The path {os.fspath(workdir)!r} cannot stand in a script for sbatch."
-    require(os.fspath(workdir).isprintable(), cause, "Name a --workdir without line breaks or control characters.")
-    require(importlib.util.find_spec("submitit"), "--launcher=slurm needs submitit.", "Install the `slurm` extra.")
-    require(shutil.which("sbatch"), "There is no Slurm here: sbatch is not on the path.", "Use --launcher=local.")
-    require(not is_remote(workdir), "Slurm's logs cannot go to a bucket.", "Name a --workdir on a shared file system.")
-
-
 def _in_queue(job: str) -> list[str]:
     """The states of the array's jobs that have not ended. Unlike sacct, squeue needs no accounting."""
     done = subprocess.run(["squeue", "--noheader", "--format=%T", f"--jobs={job}"], capture_output=True, text=True)
@@ -82,34 +72,36 @@ def _submit(job: _ArrayJob, count: int, options: dict[str, Any], logs: epath.Pat
         raise UserError(f"Slurm refused the jobs: {' '.join(str(error).split())}", remedy) from None
 
 
-def run_on_slurm(
-    design: Design,
-    assignment: Assignment,
-    workdir: epath.Path,
-    jobs: int,
-    options: dict[str, Any],
-    work: Callable[[], object],
-) -> None:
-    """Submits `work`, and shows the progress. If this process is killed, the jobs go on and write the report."""
-    results, logs = Results(workdir, design.study.metrics, retry_before=time.time()), workdir / "slurm"
-    plans = plan_study(design.study, design.arms, results)
-    if not (left := assignment.open_runs(plans, results)):
-        return
-    count = min(jobs or DEFAULT_JOBS, most_at_once(design), len(left) + sum(plan.unplanned for plan in plans))
-    with stop_requests() as stop, contextlib.closing(StudyProgress()) as progress:
-        job = _submit(_ArrayJob(plugins.pack(components_of(design)), pickle.dumps(work)), count, options, logs)
-        logger.info(f"Submitted Slurm job {job}, an array of {count}. Its logs are in {logs}.")
-        while True:
-            queued = _in_queue(job)
-            plans = plan_study(design.study, design.arms, results)
-            progress.planned(plans, results)
-            before, left = left, assignment.open_runs(plans, results)
-            for run in (run for run in before if run not in left):
-                progress.say(f"{run.name}: {results(run)['status']}.")
-            if not queued or (not left and set(queued) == {"PENDING"}) or stop.wait(_POLL_SECONDS):
-                break
-        if queued:
-            subprocess.run(["scancel", job], check=False)
-        if stop.is_set():
-            raise Stopped("The study is stopped, and its jobs are cancelled. The same command goes on from there.")
-    require(not left, f"Slurm job {job} ended with {len(left)} runs left.", f"See {logs}, and run this again.")
+class Slurm:
+    def check(self, workdir: epath.Path) -> None:
+        cause = f"The path {os.fspath(workdir)!r} cannot stand in a script for sbatch."
+        require(os.fspath(workdir).isprintable(), cause, "Name a --workdir without line breaks or control characters.")
+        require(importlib.util.find_spec("submitit"), "--launcher=slurm needs submitit.", "Install the `slurm` extra.")
+        require(shutil.which("sbatch"), "There is no Slurm here: sbatch is not on the path.", "Use --launcher=local.")
+        remedy = "Name a --workdir on a shared file system."
+        require(not is_remote(workdir), "Slurm's logs cannot go to a bucket.", remedy)
+
+    def run(self, work: Work) -> None:
+        """Shows the progress of its jobs. If this process is killed, they go on and write the report."""
+        results = Results(work.workdir, work.design.study.metrics, retry_before=time.time())
+        plans, logs = work.plans(results), work.workdir / "slurm"
+        if not (left := work.open_runs(plans)):
+            return
+        count = min(work.jobs or DEFAULT_JOBS, work.design.most_at_once, len(left) + sum(x.unplanned for x in plans))
+        array_job = _ArrayJob(plugins.pack(components_of(work.design)), pickle.dumps(work.on_another_host))
+        with stop_requests() as stop, contextlib.closing(StudyProgress()) as progress:
+            job = _submit(array_job, count, work.options, logs)
+            logger.info(f"Submitted Slurm job {job}, an array of {count}. Its logs are in {logs}.")
+            while True:
+                queued = _in_queue(job)
+                progress.planned(plans := work.plans(results))
+                before, left = left, work.open_runs(plans)
+                for run in (run for run in before if run not in left):
+                    progress.say(f"{run.name}: {results(run)['status']}.")
+                if not queued or (not left and set(queued) == {"PENDING"}) or stop.wait(_POLL_SECONDS):
+                    break
+            if queued:
+                subprocess.run(["scancel", job], check=False)
+            if stop.is_set():
+                raise Stopped("The study is stopped, and its jobs are cancelled. The same command goes on from there.")
+        require(not left, f"Slurm job {job} ended with {len(left)} runs left.", f"See {logs}, and run this again.")

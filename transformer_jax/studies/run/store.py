@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _NEEDED = {"done": ("parameters", "seconds", "code"), "diverged": ("reason",), "crashed": ("reason",)}
 _CAUSES = {"settings": "other settings", "texts": "other text", "start": "other weights to start from"}
-_CAUSES["tokenizer"] = "another tokenizer"
+_CAUSES |= {"tokenizer": "another tokenizer", "test": "other examples left out for the test set"}
 
 
 def read_or_nothing(path: epath.Path) -> Result:
@@ -78,7 +78,8 @@ class Results:
                 aside = self._aside(run.place, str(stamp.get("fingerprint", "unknown")))
                 move_folder(folder, partial_name(aside) if aside.exists() else aside)
             before = stamp.get("recipe", {})
-            causes = [_CAUSES.get(part, "other plugin code") for part, x in before.items() if x != run.recipe.get(part)]
+            parts = [part for part in before and before | run.recipe if before.get(part) != run.recipe.get(part)]
+            causes = [_CAUSES.get(part, "other plugin code") for part in parts]
             logger.warning(f"{run.name} was made with {' and '.join(causes) or 'another recipe'}. It moves to {aside}.")
         if read_or_nothing(folder / "run.json").get("fingerprint") != run.fingerprint:
             write_json(folder / "run.json", {"fingerprint": run.fingerprint, "recipe": run.recipe})

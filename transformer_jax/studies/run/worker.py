@@ -4,6 +4,7 @@ It is sent its cores and the caller's components, and then tasks. It answers wit
 """
 
 import contextlib
+import errno
 import gc
 import logging
 import os
@@ -16,7 +17,7 @@ import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-from transformer_jax.errors import Stopped, UserError
+from transformer_jax.errors import Stopped, UserError, explained, out_of_memory
 
 
 def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
@@ -45,6 +46,20 @@ def _logging_to(folder: str) -> Iterator[None]:
         os.close(before)
 
 
+def _is_full_disk(error: BaseException | None) -> bool:
+    """Libraries wrap it in errors of their own, and TensorStore keeps only its words."""
+    if error is None:
+        return False
+    is_named = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    return is_named or _is_full_disk(error.__context__)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return f"{out_of_memory(error)} Fewer --jobs leave each run more."
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+
 def _serve(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
     from transformer_jax.config.plugins import blame
     from transformer_jax.parallel.devices import keep_compilations
@@ -63,16 +78,17 @@ def _serve(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
         return send("refused", error)
     while message := inbox.get():
         job = pickle.loads(message)
-        with _logging_to(job.folder):
-            try:
+        try:
+            with _logging_to(job.folder):
                 perform(job, lambda step: send("step", step))
-            except Stopped as stop:
-                print(stop, file=sys.stderr)
-                return None
-            except Exception as error:  # What it left behind should not meet the next run, so the worker ends.
+        except Stopped:
+            return None
+        except Exception as error:  # What it left behind should not meet the next run, so the worker ends.
+            if _is_full_disk(error):  # Every other run would meet it too.
+                return send("refused", explained(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), job.folder)))
+            with contextlib.suppress(OSError), _logging_to(job.folder):
                 traceback.print_exc()
-                told = blame(error) or error
-                return send("failed", str(told) if isinstance(told, UserError) else f"{type(told).__name__}: {told}")
+            return send("failed", _reason(blame(error) or error))
         send("finished", None)
     return None
 

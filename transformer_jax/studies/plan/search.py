@@ -1,0 +1,91 @@
+"""The search for the best value of one setting, as a pure function of the trials so far."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Grid(NamedTuple):
+    """The values of a tuned field.
+
+    Attributes:
+      values: a list to try in full, or else factors of 2 for a search.
+      start: the index at which a search begins. A list has none.
+      halvings: how often the steps on both sides of the best value are then halved, on a log scale.
+      jumps: where to look, in doublings from the start, while no trial has learned anything.
+    """
+
+    values: list[Any]
+    start: int | None = None
+    halvings: int = 0
+    jumps: tuple[int, ...] = (-3, -6, 3, -10, 7, -15, 12)
+
+    @property
+    def usual_trials(self) -> int:
+        return (len(self.values) if self.start is None else 4) + 2 * self.halvings
+
+
+class Search(NamedTuple):
+    """`losses` has each value tried, in order: its dev loss, infinity if it diverged, or None if it is not known."""
+
+    losses: dict[Any, float | None]
+    chosen: Any = None
+
+    @property
+    def is_over(self) -> bool:
+        return None not in self.losses.values()
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(type(value) in (int, float) for value in self.losses)
+
+    @property
+    def neighbours(self) -> list[Any]:
+        """The nearest values that were tried below and above the chosen one."""
+        values = list(self.losses)
+        place = values.index(self.chosen)
+        return values[max(0, place - 1) : place] + values[place + 1 : place + 2]
+
+
+def _widen(grid: Grid, loss_at: Callable[[Any], float | None], stall_loss: float) -> Search:
+    """Begins with three values, and goes on until the best has a worse one on each side, or the values end."""
+    start, valid = grid.start or 0, range(len(grid.values))
+    wanted = list(valid) if grid.start is None else [start - 1, start, start + 1]
+    losses: dict[int, Any] = {}
+    while True:
+        losses |= {index: loss_at(grid.values[index]) for index in wanted if index in valid}
+        tried = {grid.values[index]: losses[index] for index in sorted(losses)}
+        if None in losses.values():
+            return Search(tried)
+        best = min(losses, key=lambda index: (losses[index], abs(index - start), index))
+        has_learned = losses[best] < stall_loss
+        is_falling = losses[best] < math.inf and best in (min(losses), max(losses))
+        wanted = [index for index in (best - 1, best + 1) if index in valid and index not in losses]
+        if not (has_learned or (is_falling and wanted)):
+            wanted = [start + jump for jump in grid.jumps if start + jump in valid and start + jump not in losses][:1]
+        if not wanted:
+            return Search(tried, grid.values[best] if losses[best] < math.inf else None)
+
+
+def _between(first: float, second: float) -> float:
+    middle = first * math.sqrt(second / first) if first * second > 0 else (first + second) / 2
+    return round(middle) if isinstance(first, int) else float(f"{middle:.3g}")
+
+
+def search(grid: Grid, loss_at: Callable[[Any], float | None], stall_loss: float = math.inf) -> Search:
+    """Chooses the value of lowest dev loss. A loss of `stall_loss` or more means that a trial has learned nothing.
+
+    >>> search(Grid([1.0, 2.0, 4.0, 8.0, 16.0], start=1, halvings=1), lambda value: abs(value - 6)).chosen
+    5.66
+    """
+    found = _widen(grid, loss_at, stall_loss)
+    for _ in range(grid.halvings if found.is_numeric else 0):
+        losses: dict[Any, Any] = found.losses
+        if found.chosen is None or losses[found.chosen] >= stall_loss:
+            break
+        closer = [_between(found.chosen, value) for value in found.neighbours]
+        losses = dict(sorted((losses | {value: loss_at(value) for value in closer if value not in losses}).items()))
+        found = Search(
+            losses, None if None in losses.values() else min([found.chosen, *closer], key=losses.__getitem__)
+        )
+    return found
