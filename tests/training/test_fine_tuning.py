@@ -83,6 +83,15 @@ def test_lora_trains_on_packed_answers_alone_and_merges_into_the_weights(fine_tu
     assert all("adapter" in name or "count" in name for name in checksums(run, 4)["optimizer"])
 
 
+@pytest.mark.slow
+def test_the_dev_loss_counts_a_record_that_is_longer_than_a_row(fine_tune, tmp_path):
+    dev = write_records(tmp_path / "dev.jsonl", [RECORDS[0], {"prompt": "a", "completion": "q" * 40}])
+    transformer_jax.train(fine_tune.override({"data.dev_text": dev, "data.max_length": 32}), run := tmp_path / "run")
+    expected = transformer_jax.load(run).evaluate(text=dev)
+    assert metrics(run, "dev_tokens")[-1][1] == expected["tokens"] > 41
+    assert metrics(run, "dev_loss")[-1][1] == pytest.approx(expected["loss"], abs=1e-4)
+
+
 def test_frozen_parameters_keep_every_bit_under_weight_decay(fine_tune, tmp_path):
     frozen = {"train.freeze": "tokens,layer_0", "train.unfreeze": "*_norm", "train.weight_decay": 0.5}
     transformer_jax.train(fine_tune.override(frozen | {"train.optimizer": "adamw"}), tmp_path / "run")

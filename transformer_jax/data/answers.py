@@ -140,7 +140,3 @@ def _opening_of_next_turn(template: Template, messages: Messages, number: int, w
         if (mark := CONTROL_MARK.match(longer, len(whole))) and int(mark[1]) in tokenizer.end_ids:
             return mark[0] if longer.startswith(whole) else ""
     return ""
-
-
-def encode(exchange: Exchange, tokenizer: Tokenizer, config: Config) -> list[Labelled]:
-    return exchange.encode(tokenizer, config, config.model.max_positions or config.data.max_length)

@@ -70,8 +70,6 @@ class TokenFile(NamedTuple):
             )
         return ids
 
-    blocks = ids
-
     def documents(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         """Each with the end token after it and no start token, whichever of the two part them in the file."""
         ids, begin = self.ids(tokenizer), 0
