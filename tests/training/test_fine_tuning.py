@@ -124,7 +124,7 @@ def test_a_mixture_resumes_bit_for_bit_in_the_same_tracker_run_whatever_other_tr
         "train.tasks": str(task),
         "train.steps": 10,
     }
-    config = language(tiny).override(texts | own)
+    config = Config.from_flat(language(tiny).flat() | texts | own | {"data.vocab_size": Config().data.vocab_size})
     transformer_jax.train(config, tmp_path / "whole")
     assert "train-1 gives 75.0% of the tokens, in " in caplog.text
 
