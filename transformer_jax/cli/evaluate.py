@@ -1,8 +1,9 @@
-"""Measure BLEU and chrF on a test set, or a language model's perplexity or its accuracy on tasks.
+"""Measure BLEU and chrF on a test set, or a language model's perplexity or its accuracy on tasks or a probe.
 
 Example:
   transformer-jax evaluate --model=runs/multi30k --source=test.en --reference=test.de --json
   transformer-jax evaluate --model=openai-community/gpt2 --task=piqa.jsonl
+  transformer-jax evaluate --model=runs/parity --probe=parity --length=200
 """
 
 import contextlib
@@ -78,6 +79,10 @@ def define(flags: Flags) -> None:
     flags.add("shots_from", None, "The task file that they are drawn from. Default: the question's own.", str)
     flags.add("seed", 0, "Decides which are drawn.")
     flags.add("records", None, "A JSON Lines file to write, with the scores and the choice for each example.", str)
+    flags.add("probe", None, "A probe to score, for a model that was trained on one.", str)
+    flags.add("length", 0, "Tokens in each of its examples. 0: as in training.")
+    for name in registry.settings_of("probe"):
+        flags.add_setting(name)
     flags.add_masks()
     flags.add("json", False, "Print one JSON object.")
 
@@ -129,8 +134,23 @@ def _on_text(flags: Flags) -> dict[str, Any]:
     return evaluate_translation(translator, data, choose=flags.bleu_tokenizer is None)
 
 
+def _on_probe(flags: Flags) -> dict[str, Any]:
+    from transformer_jax.evaluation.probes import evaluate_probe
+
+    others = flags.present(["source", "reference", "text", "task"])
+    require(not others, f"--probe and --{next(iter(others), '')} both say what to evaluate on.", "Give one at a time.")
+    unused = [*flags.settings("decode"), *HANDLING, *_OF_TASKS, "batch_size", "context", "stride", "documents"]
+    common.refuse_unused(flags, unused, "on a probe")
+    own = {name: value for name, value in flags.settings().items() if name in registry.settings_of("probe")}
+    return evaluate_probe(_open_model(flags), {"data.probe": flags.probe} | own, flags.length)
+
+
 def run(flags: Flags) -> None:
-    result = _on_tasks(flags) if flags.task else _on_text(flags)
+    if flags.probe:
+        result = _on_probe(flags)
+    else:
+        common.refuse_unused(flags, ["length", *registry.settings_of("probe")], "without --probe")
+        result = _on_tasks(flags) if flags.task else _on_text(flags)
     rows = [
         f"{one['accuracy']:.4f} [{one['low']:.4f}, {one['high']:.4f}] of {one['examples']:>6,}  {name}"
         for name, one in result.get("files", {}).items()

@@ -48,8 +48,12 @@ def _show_probe(workdir: str, reports: bool) -> None:
     runtime = Runtime(load_bundle(workdir, allow_changed_plugins=True))
     trained = runtime.config.data.max_length
     for length in (trained, 5 * trained):
-        if length <= longest_input(runtime.config) and (found := evaluate_probe(runtime, {}, length)) and reports:
-            print(f"Accuracy {found['accuracy']:.3f} at length {length}, where chance is {found['chance']:.3f}.")
+        if (
+            length <= longest_input(runtime.config)
+            and (found := evaluate_probe(runtime, {}, length, split="dev"))
+            and reports
+        ):
+            print(f"Dev accuracy {found['accuracy']:.3f} at length {length}, where chance is {found['chance']:.3f}.")
 
 
 def _show_demo(workdir: str, reports: bool) -> None:

@@ -15,7 +15,7 @@ from transformer_jax.data.rows import AnswerRows, Batch, Rows
 from transformer_jax.model.inputs import Sequences
 
 EXAMPLES = 1000  # In a dev or a test set.
-_STREAMS = {"train": 0, "dev": 1, "test": 2}
+_STREAMS = {"train": 0, "dev": 1, "test": 3}
 
 Example = tuple[np.ndarray, np.ndarray]  # Tokens, and the answer after each or -1.
 

@@ -1,7 +1,8 @@
 """A model's accuracy on the answer tokens of a probe."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy import stats
@@ -34,16 +35,21 @@ def chance(examples: Sequence[Example]) -> float:
 
 
 def evaluate_probe(
-    runtime: Runtime, settings: dict[str, Any], length: int = 0, count: int = EXAMPLES
+    runtime: Runtime,
+    settings: dict[str, Any],
+    length: int = 0,
+    count: int = EXAMPLES,
+    split: Literal["dev", "test"] = "test",
 ) -> dict[str, Any]:
-    """On fresh test examples. `settings` name the probe, as `data.probe`, and may change its own."""
+    """On examples that were not trained on. `settings` name the probe, as `data.probe`, and may change its own."""
     cause = "This model was trained on text, so a probe's numbers mean nothing to it."
     require(isinstance(runtime.tokenizer, Numbers), cause, "Train one with --preset=probe.")
-    config, length = runtime.config.override(settings), length or runtime.config.data.max_length
+    as_trained = dataclasses.replace(runtime.config, preset="")  # Another probe must not bring its own sizes.
+    config, length = as_trained.override(settings), length or runtime.config.data.max_length
     for name in config.stray_settings():
         require(name not in settings, f"{name} is no setting of the probe {config.data.probe}.", "Leave it out.")
     require_context(config, length)
-    examples = Probe(config.override({"data.vocab_size": runtime.tokenizer.size})).examples("test", length, count)
+    examples = Probe(config.override({"data.vocab_size": runtime.tokenizer.size})).examples(split, length, count)
     right, asked = right_answers(runtime, examples).sum(0)
     # Wilson's 95% interval. The answers of one example may stand or fall together, so only the examples are counted.
     accuracy, z2 = float(right / asked), stats.norm.ppf(0.975) ** 2 / len(examples)
