@@ -9,6 +9,7 @@ from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.data.demo import SHOWCASE, demo_pairs
 from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.inspection.heads import grids
 from transformer_jax.model import Sequences, Transformer, to_variables
 
 
@@ -95,3 +96,8 @@ def test_heads_are_ranked_by_the_loss_that_score_gives_without_them(cli, tmp_pat
     assert (tmp_path / "a.png").stat().st_size and "decoder.0.1" in cli(
         "heads", f"--model={LANGUAGE_MODEL}", f"--text={source}"
     ).out
+
+
+def test_a_head_that_a_layer_does_not_have_gets_no_number():
+    found = [{"kind": "decoder", "layer": 1, "head": 0, "change": 0.5}]
+    np.testing.assert_equal(grids({"heads": found}), {"decoder": [[np.nan], [0.5]]})

@@ -4,6 +4,7 @@ Example:
   transformer-jax heads --model=runs/multi30k --source=val.en --reference=val.de --output=heads.png
 """
 
+import math
 from typing import Any
 
 from transformer_jax.cli import common
@@ -31,7 +32,8 @@ def _text(ranking: dict[str, Any], grids: dict[str, Any]) -> str:
     for kind, grid in grids.items():
         lines += ["", f"{kind + ' head':<12}" + "".join(f"{head:>9}" for head in range(grid.shape[1]))]
         for layer, row in enumerate(grid):
-            cells = (f" {change:+7.3f}{_SHADES[round(4 * max(change / reach, 0) ** 0.5)]}" for change in row)
+            changes = [change for change in row if not math.isnan(change)]
+            cells = (f" {change:+7.3f}{_SHADES[round(4 * max(change / reach, 0) ** 0.5)]}" for change in changes)
             lines.append(f"  layer {layer:<5}" + "".join(cells))
     return "\n".join([*lines, "", *(f"{head['name']:<16}{head['change']:+.4f}" for head in ranking["heads"])])
 

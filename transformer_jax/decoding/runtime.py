@@ -112,8 +112,11 @@ class Runtime:
         config = self.model.config
         if not can_cache(config):
             return True
-        is_plugged = any(component.plugin for component in config.components())
-        if drifts := is_plugged and bool(drift.drift(self.model, self.weights().variables).max() > drift.TOLERANCE):
+        if not any(component.plugin for component in config.components()):
+            return False
+        # Long enough to leave any window, and to cross the borders of chunks.
+        length = min(self.config.data.max_length, 144 + max(layer.window for layer in config.layers))
+        if drifts := not drift.drift(self.model, self.weights().variables, length).max() <= drift.TOLERANCE:
             logger.warning(
                 "With this plugin, cached decoding differs from the full forward pass. Every step now reads all tokens "
                 "again, which is right but slow. `transformer-jax check` says more."

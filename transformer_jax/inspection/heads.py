@@ -60,19 +60,19 @@ def rank_heads(runtime: Runtime, score: Scorer) -> dict[str, Any]:
 
 
 def grids(ranking: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The change in loss as [layers heads], for each kind of attention."""
+    """The change in loss as [layers heads], for each kind of attention. It is NaN where a layer has no such head."""
     found = {}
     for kind in ("encoder", "decoder", "cross"):
         if cells := sorted((h["layer"], h["head"], h["change"]) for h in ranking["heads"] if h["kind"] == kind):
             layers, heads, changes = zip(*cells, strict=True)
-            found[kind] = np.zeros((max(layers) + 1, max(heads) + 1))  # A layer with fewer heads has zeros at its end.
+            found[kind] = np.full((max(layers) + 1, max(heads) + 1), np.nan)
             found[kind][layers, heads] = changes
     return found
 
 
 def heat_map(ranking: dict[str, Any]) -> Figure:
     changes = grids(ranking)
-    reach = max(abs(grid).max() for grid in changes.values()) or 1
+    reach = max(np.nanmax(abs(grid)) for grid in changes.values()) or 1
     figure = Figure(figsize=(1.2 + 3.4 * len(changes), 3.6), layout="constrained")
     for axes, (kind, grid) in zip(figure.subplots(1, len(changes), squeeze=False)[0], changes.items(), strict=True):
         image = axes.imshow(grid, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
