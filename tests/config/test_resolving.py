@@ -45,6 +45,14 @@ def test_a_change_made_without_override_counts_as_a_flag():
         resolve(replaced, stored=resolve(asked()))
 
 
+@pytest.mark.parametrize(("name", "decay"), [("multi30k", 0.15), ("shakespeare", 0.05)])
+def test_a_format_1_run_keeps_the_decay_of_its_release(name, decay):
+    config = preset(name).override({"train.weight_decay": decay, "muon.decay": "scaled"}).sized()
+    stored = Resolved(config, defaults=migrations.defaults_of({"format_version": 2}) | {"data.keep_overlap": False})
+    resumed = resolve(preset(name), stored=stored).config
+    assert (resumed.train.weight_decay, resumed.flat()["muon.decay"]) == (decay, "scaled")
+
+
 @pytest.mark.parametrize("recipe", [FIRST, SECOND])
 def test_a_format_1_run_of_an_older_recipe_goes_on_with_it_unless_flags_say_otherwise(recipe):
     stored = in_format_1(recipe)

@@ -23,6 +23,8 @@ _MULTI30K = {
 }  # fmt: skip
 _FIRST = {"model.dropout": 0.15, "train.steps": 1650, "train.weight_decay": 0.05, "decode.length_penalty": 1.0}
 _FORMAT_1_RECIPES = {"multi30k": [_MULTI30K | _FIRST, _MULTI30K]}
+# Each preset's train.weight_decay in release 0.1, where it has been tuned since.
+_FORMAT_1_DECAY = {"multi30k": 0.15, "multi30k-rotary": 0.15, "shakespeare": 0.05}
 
 
 def defaults_of(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,4 +52,5 @@ def format_1_recipe(preset: str, overridden: set[str], stored: Config) -> dict[s
         same = {name: value for name, value in rest.items() if before[name] == value}
         if len(same) > 1 and all(name in same or FIELDS[name].may_change for name in rest):
             return same
-    return {}
+    decay = stored.train.weight_decay
+    return {"train.weight_decay": decay} if _FORMAT_1_DECAY.get(preset) == decay else {}

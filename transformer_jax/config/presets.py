@@ -36,7 +36,7 @@ _MULTI30K: Preset = {
     "data": {"corpus": "multi30k", "vocab_size": 6000, "max_length": 64},
     "train": {
         "steps": 2400, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.016, "muon_rate_ratio": 2.0,
-        "weight_decay": 0.15, "schedule": "linear", "warmup_steps": 150,
+        "weight_decay": 0.3, "schedule": "linear", "warmup_steps": 150,
         "log_every": 25, "eval_every": 600, "checkpoint_every": 300,
     },
     "decode": {"beam_size": 5, "length_penalty": 1.5},
@@ -64,7 +64,7 @@ _SHAKESPEARE: Preset = {
     },
     "data": {"corpus": "shakespeare", "tokenizer": "char", "vocab_size": 512, "max_length": 128},
     "train": {
-        "steps": 700, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.05,
+        "steps": 700, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.15,
         "schedule": "linear", "warmup_steps": 50, "label_smoothing": 0.0,
         "log_every": 25, "eval_every": 350, "checkpoint_every": 175,
     },
