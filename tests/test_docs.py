@@ -113,8 +113,9 @@ def test_the_day_with_a_language_model_runs(cli, tmp_path, monkeypatch):
     if is_refused(CHAT_MODEL):
         _write_chat_model(tmp_path / CHAT_MODEL)  # A folder comes before the hub's model of that name.
     small = ["--train.steps=2", "--train.batch_tokens=128", "--data.max_length=64", "--model.scan_layers"]
+    more = {"train": [*small, "--parallel.cpu_devices=1"], "ablate": [*small, "--tune=none"]}
     told = [
-        cli(name, *arguments, *(*small, "--parallel.cpu_devices=1") * (name in ("train", "ablate")))
+        cli(name, *arguments, *more.get(name, []))
         for name, *arguments in commands(ROOT / "docs" / "language-models.md")
     ]
     assert "75.0% of the tokens" in told[0].err and "accuracy" in told[1].out and "quiz" in told[2].out

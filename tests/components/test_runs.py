@@ -156,6 +156,7 @@ def test_the_examples_appear_in_a_table(tiny, tmp_path):
     plugins = [f"--plugin={path}" for path in EXAMPLES.glob("*.py")]
     vary = ["model.mlp=moe", "model.attention=linear", "train.optimizer=nadamw"]
     flags = [*as_flags(language(tiny, train__steps=5)), *(f"--vary={one}" for one in vary), "--seeds=1", "--json"]
+    flags.append("--tune=none")
     report = json.loads(finish(start("ablate", *plugins, *flags, f"--workdir={tmp_path}"), timeout=600)[0])
     scores = {row["name"]: row["metrics"]["bits_per_byte"]["mean"] for row in report["variants"]}
     assert list(scores) == ["baseline", *vary] and len(set(scores.values())) == 4

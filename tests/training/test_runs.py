@@ -19,7 +19,7 @@ from transformer_jax.files import to_path
 from transformer_jax.parallel import chips
 from transformer_jax.storage.lock import locked
 from transformer_jax.training import loop
-from transformer_jax.training.step import programs
+from transformer_jax.training.programs import programs
 
 
 @pytest.fixture(scope="module")

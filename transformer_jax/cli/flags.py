@@ -24,7 +24,7 @@ _PLACES = {"model", "study", "output", "workdir", "train.init_from", "data.dir",
 _PLACES |= {"data.tokenizer_from", "records", "npz", "reference"}
 READING = ("encoding", "format", "header", "quotes", "source_column", "target_column")
 MESH_SIZES = ("fsdp", "tensor", "experts")
-_DECODING = ("beam_size", "length_penalty", "length_offset", "extra_length", "prefix")
+_DECODING = ("beam_size", "length_penalty", "length_offset", "early_stopping", "extra_length", "prefix")
 
 
 def _places(arguments: list[str]) -> dict[str, list[str]]:

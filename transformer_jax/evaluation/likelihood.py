@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+import numpy as np
 from jaxtyping import Array
 
 from transformer_jax.config import Config
@@ -38,7 +40,18 @@ def _score(model: Transformer, weights: Weights, source: Sequences | None, targe
     return token_log_probabilities(bound.hidden(target, source, ablation=weights.ablation), bound.output(), labels)
 
 
-def _score_examples(runtime: Runtime, examples: Sequence[_Example]) -> list[list[float]]:
+@compiled(scores=True)
+def _predict(model: Transformer, weights: Weights, source: Sequences | None, target: Sequences, labels: Array) -> Array:
+    bound = model.bind(weights.variables)
+    return jax.lax.map(
+        lambda row: bound.logits(row).argmax(-1), bound.hidden(target, source, ablation=weights.ablation)
+    )
+
+
+def _score_examples(runtime: Runtime, examples: Sequence[_Example], predict: bool = False) -> list[list[float]]:
+    """Log p of each label. To `predict` gives the likeliest token in its place."""
+    measure = _predict if predict else _score
+
     def length(example: _Example) -> int:
         return max(len(example.source), len(example.inputs))
 
@@ -53,7 +66,7 @@ def _score_examples(runtime: Runtime, examples: Sequence[_Example]) -> list[list
 
         source = padded([example.source for example in batch]) if runtime.config.model.has_encoder else None
         inputs, labels = padded([one.inputs for one in batch]), padded([one.labels for one in batch])
-        scores = to_host(_score(runtime.model, weights, source, inputs, labels.tokens.clip(0)))
+        scores = to_host(measure(runtime.model, weights, source, inputs, labels.tokens.clip(0)))
         return [row[: len(example.inputs)].tolist() for row, example in zip(scores, batch, strict=False)]
 
     return runtime.map(one_batch, examples, by_length([length(example) for example in examples], rows_for))
@@ -80,7 +93,9 @@ def require_context(config: Config, context: int) -> None:
     require(context <= limit, cause, f"Give a number from 1 to {limit}.")
 
 
-def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: int) -> list[list[float]]:
+def score_texts(
+    runtime: Runtime, texts: Sequence[Ids], context: int, stride: int, predict: bool = False
+) -> list[list[float]]:
     """For each text, log p of each token after the start token. Windows of `context` tokens begin `stride` apart."""
     runtime.require_encoder(False, "score a text without a source")
     require_context(runtime.config, context)
@@ -95,16 +110,28 @@ def score_texts(runtime: Runtime, texts: Sequence[Ids], context: int, stride: in
             examples.append(_Example([], window[:-1], window[1:]))
             owners.append((index, overlap if start else 0))
     scores: list[list[float]] = [[] for _ in texts]
-    for (index, scored_before), found in zip(owners, _score_examples(runtime, examples), strict=True):
+    for (index, scored_before), found in zip(owners, _score_examples(runtime, examples, predict), strict=True):
         scores[index] += found[scored_before:]
     return scores
 
 
-def score_labels(runtime: Runtime, examples: Sequence[tuple[Ids, Ids, Ids]]) -> list[tuple[int, float]]:
+def score_labels(
+    runtime: Runtime, examples: Sequence[tuple[Ids, Ids, Ids]], predict: bool = False
+) -> list[tuple[int, float]]:
     """Each label that is learnt, with its log p. An example is a source, the decoder's inputs and its labels."""
-    found = _score_examples(runtime, [_Example(*one) for one in examples])
+    found = _score_examples(runtime, [_Example(*one) for one in examples], predict)
     scored = (zip(labels, scores, strict=True) for (*_, labels), scores in zip(examples, found, strict=True))
     return [(label, score) for one in scored for label, score in one if label != NOT_LEARNT]
+
+
+def score_answers(
+    runtime: Runtime, examples: Sequence[tuple[np.ndarray, np.ndarray]], predict: bool = False
+) -> list[np.ndarray]:
+    """For each example of tokens and their labels, log p of the labels that are not negative."""
+    found = _score_examples(
+        runtime, [_Example([], tokens.tolist(), labels.tolist()) for tokens, labels in examples], predict
+    )
+    return [np.array(own)[labels >= 0] for own, (_, labels) in zip(found, examples, strict=True)]
 
 
 def perplexity(loss: float) -> float:

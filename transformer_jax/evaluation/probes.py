@@ -11,19 +11,13 @@ from transformer_jax.config.fields import require
 from transformer_jax.data.probes import EXAMPLES, Example, Probe
 from transformer_jax.data.tokenizers.numbers import Numbers
 from transformer_jax.decoding.runtime import Runtime
-from transformer_jax.evaluation.likelihood import require_context
-from transformer_jax.evaluation.predictions import predict
+from transformer_jax.evaluation.likelihood import require_context, score_answers
 
 
 def right_answers(runtime: Runtime, examples: Sequence[Example]) -> np.ndarray:
     """For each example, how many of its answers are the model's likeliest token, and how many it has."""
-    predictions = predict(runtime, [tokens.tolist() for tokens, _ in examples])
-    return np.array(
-        [
-            [(answers == found).sum(), (answers >= 0).sum()]
-            for (_, answers), found in zip(examples, predictions, strict=True)
-        ]
-    )
+    pairs = zip(score_answers(runtime, examples, predict=True), examples, strict=True)
+    return np.array([[(found == answers[answers >= 0]).sum(), len(found)] for found, (_, answers) in pairs])
 
 
 def chance(examples: Sequence[Example]) -> float:

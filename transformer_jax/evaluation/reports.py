@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from transformer_jax.config.fields import require
-from transformer_jax.data.answers import Exchange
+from transformer_jax.data.answers import NOT_LEARNT, Exchange
 from transformer_jax.data.corpus import Example, encode_parts, with_tails
 from transformer_jax.data.preparation import longest_input
 from transformer_jax.data.token_files import TokenFile, without_end
@@ -45,16 +45,25 @@ def encode_documents(runtime: Runtime, examples: Iterable[Example]) -> tuple[lis
 
 
 class Scored(NamedTuple):
-    """The tokens that count, each with its loss, and their size in bytes. `texts` are the documents among them."""
+    """The tokens that count, each with its loss, and their size in bytes. `texts` are the documents among them.
+
+    `predictions`, if they were asked for, has the model's likeliest token in the place of each.
+    """
 
     ids: np.ndarray
     nats: np.ndarray
     size: int
     texts: list[Ids]
+    predictions: np.ndarray | None = None
 
 
 def score_examples(
-    runtime: Runtime, examples: Iterable[Example], context: int, stride: int, limit: float = math.inf
+    runtime: Runtime,
+    examples: Iterable[Example],
+    context: int,
+    stride: int,
+    limit: float = math.inf,
+    predict: bool = False,
 ) -> Scored:
     """Of a question and its answer, only the answer counts, and the record is one window of up to `limit` tokens."""
     kept = [one if isinstance(one, Exchange | TokenFile) else list(one) for one in examples]
@@ -62,10 +71,14 @@ def score_examples(
     require(any(texts) or exchanges, "There is no text to evaluate on.", "Give some.")
     limit = min(limit, longest_input(runtime.config))
     labelled = [one for exchange in exchanges for one in exchange.encode(runtime.tokenizer, runtime.config, limit)]
-    answers = score_labels(runtime, [([], one.inputs, one.labels) for one in labelled])
-    scores, size = score_texts(runtime, texts, context, stride), size + sum(one.size for one in labelled)
-    ids = np.concatenate([*texts, [token for token, _ in answers]]).astype(int)
-    return Scored(ids, -np.concatenate([*scores, [score for _, score in answers]]), size, texts)
+    size += sum(one.size for one in labelled)
+
+    def measured(predict: bool) -> np.ndarray:
+        answers = score_labels(runtime, [([], one.inputs, one.labels) for one in labelled], predict)
+        return np.concatenate([*score_texts(runtime, texts, context, stride, predict), [x for _, x in answers]])
+
+    ids = np.concatenate([*texts, [label for one in labelled for label in one.labels if label != NOT_LEARNT]])
+    return Scored(ids.astype(int), -measured(False), size, texts, measured(True).astype(int) if predict else None)
 
 
 def evaluate_text(runtime: Runtime, examples: Iterable[Example], context: int = 0, stride: int = 0) -> dict[str, Any]:
