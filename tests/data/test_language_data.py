@@ -146,6 +146,11 @@ def test_a_bad_record_is_named_with_its_line(parts, tmp_path, records, message):
 def test_answers_as_a_spreadsheet_saves_them(parts, by_byte, tmp_path):
     (tmp_path / "a.csv").write_bytes('\ufeffPrompt,Completion\r\n"a, b", c\r\n'.encode())
     assert learnt(parts(tmp_path / "a.csv")[""], by_byte) == [["</s>a, b c", " c</s>"]]
+    write_lines(tmp_path / "a.csv", ["question,answer", "Who is it?,The cat", "Why?,Because"])
+    assert [answer for _, answer in learnt(parts(tmp_path / "a.csv")[""], by_byte)] == ["The cat</s>", "Because</s>"]
+    write_lines(tmp_path / "a.csv", ["messages", '"[{""role"": ""user"", ""content"": ""a""}]"'])
+    with pytest.raises(UserError, match="line 2, has no message of the assistant"):
+        parts(tmp_path / "a.csv")
 
 
 def test_a_tokenizer_comes_from_a_model_or_from_its_file(language_model, tmp_path):

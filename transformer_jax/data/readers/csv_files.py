@@ -114,10 +114,10 @@ def _dialect(name: str, head: list[str], quoting: int, columns: Collection[str],
     # A spreadsheet quotes only its own separator, so in a single column the other marks stand bare, as in prose.
     joints = [(left[-1:], right[:1]) for cells in wide for left, right in itertools.pairwise(cells)]
     spaced = all(right == " " for _, right in joints)
-    if not has_known_names(wide[0], 2, columns):
+    if not has_known_names(wide[0], 2, columns, text_version):
         is_prose = delimiter != "\t" and all(right == " " or (left + right).isdecimal() for left, right in joints)
         is_ragged = len({len(cells) for cells in rows}) > 1
-        if (len(rows[0]) == 1 and has_known_names(rows[0], 1, columns)) or (is_prose and is_ragged):
+        if (len(rows[0]) == 1 and has_known_names(rows[0], 1, columns, text_version)) or (is_prose and is_ragged):
             return {"delimiter": "\0"}  # No text has one.
         if spaced and not any(columns) and text_version >= 3:
             raise UserError(
@@ -136,13 +136,17 @@ def csv_rows(name: str, lines: Iterator[str], options: DataConfig, columns: Coll
     return _parsed(name, itertools.chain(head, lines), 1, quoting=quoting, **dialect)
 
 
-def _find_header(name: str, head: list[Row], width: int, header: str, columns: Collection[str], guess: bool) -> int:
+def _find_header(
+    name: str, head: list[Row], width: int, header: str, columns: Collection[str], text_version: int
+) -> int:
     """The header's index among `head`, which has no empty rows, or -1."""
+    guess = text_version > 1
     for index, (number, cells) in enumerate(head if header != "no" else []):
-        if has_known_names(cells, width, columns):
+        if has_known_names(cells, width, columns, text_version):
             return index
         below = head[index + 1 :]
-        stands_apart = guess and bool(below) and below[0][0] > number + 1 and has_known_names(below[0][1], 1, columns)
+        stands_apart = guess and bool(below) and below[0][0] > number + 1
+        stands_apart = stands_apart and has_known_names(below[0][1], 1, columns, text_version)
         if (_filled(cells) == 1 and (width > 1 or stands_apart)) or (guess and cells[0].startswith("# ")):
             continue  # A title, if a header follows.
         verdict = header == "yes" or (guess and is_header(cells[:width], [row[:width] for _, row in below]))
@@ -159,8 +163,8 @@ def _has_title(rows: list[Row]) -> bool:
     return [_filled(cells) for _, cells in rows[:2]] == [1, 0] and len(rows) > 2
 
 
-def as_table(name: str, rows: Iterator[Row], header: str, columns: Collection[str], guess: bool) -> Table:
-    """Without `guess`, only usual names and those in `columns` make a header."""
+def as_table(name: str, rows: Iterator[Row], header: str, columns: Collection[str], text_version: int) -> Table:
+    """In the first `text_version`, only usual names and those in `columns` make a header."""
     ahead: list[Row] = []
     head: list[Row] = []
     for row in rows:
@@ -178,18 +182,18 @@ def as_table(name: str, rows: Iterator[Row], header: str, columns: Collection[st
     most = max(sizes, key=lambda size: (sizes[size], size))
     width = min(most, max(_reach(cells) for _, cells in head))
     names, notes = [f"column {number}" for number in range(1, width + 1)], "No line is a header."
-    if (index := _find_header(name, head, width, header, columns, guess)) >= 0:
+    if (index := _find_header(name, head, width, header, columns, text_version)) >= 0:
         start, cells = head[index]
         most, width = len(cells), min(len(cells), max(_reach(cells) for _, cells in head[index:]))
         names, notes = cells[:width], f"Line {start} is the header."
         ahead = [row for row in ahead if row[0] > start]
-    elif guess and header == "auto" and width > 1 and _has_title(ahead):
+    elif text_version > 1 and header == "auto" and width > 1 and _has_title(ahead):
         ahead, notes = ahead[2:], "Line 1 is a title."
 
     def checked() -> Iterator[Row]:
         for number, cells in itertools.chain(ahead, rows):
             if not any(map(str.strip, cells)):
-                if guess and (width == 1 or len(cells) > 1):  # An empty row, and not just an empty line.
+                if text_version > 1 and (width == 1 or len(cells) > 1):  # An empty row, and not just an empty line.
                     yield number, [""] * width
             elif len(cells) < width or any(map(str.strip, cells[most:])):
                 remedy = "Mend or remove that line. If it is a title above a header, name the columns that you want."

@@ -107,7 +107,7 @@ def open_content(name: str, options: DataConfig, columns: Mapping[Side, str]) ->
         rows = csv_files.csv_rows(shown, lines, options, columns.values())
     else:
         raise markup.other_markup(shown, kind)
-    return csv_files.as_table(shown, rows, options.header, columns.values(), guess=options.text_version > 1)
+    return csv_files.as_table(shown, rows, options.header, columns.values(), options.text_version)
 
 
 def open_records(name: str, options: DataConfig) -> json_files.Records:

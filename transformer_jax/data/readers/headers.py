@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from transformer_jax.data.readers.tables import ID_NAMES, SIDE_NAMES, plain, role, words
 
 _USUAL = ID_NAMES.union(*SIDE_NAMES.values()) - {""}
+_OF_ANSWERS = {"question", "answer", "prompt", "completion", "instruction", "input", "output", "context", "response"}
 _CODES = re.compile(
     r"(ar|cs|da|de|el|en|es|et|fa|fi|fr|he|hi|hu|it|ja|ko|lt|lv|nl|pl|pt|ro|ru|sv|th|tr|uk|vi|zh)([-_][a-z]{2})?"
     r"|eng|deu|fra|spa"
@@ -30,11 +31,13 @@ def _is_usual(name: str) -> bool:
     return name in _USUAL or bool(_CODES.fullmatch(name) or _LANGUAGES.fullmatch(name))
 
 
-def has_known_names(cells: Sequence[str], width: int, columns: Collection[str]) -> bool:
+def has_known_names(cells: Sequence[str], width: int, columns: Collection[str], text_version: int) -> bool:
     """Whether the row has a column that the user named, or else two of the usual names."""
     names, enough = [plain(cell) for cell in cells], min(2, width)
     named = {plain(column) for column in columns if column and not column.isdecimal()}
     if named & set(names) and sum(map(bool, names)) >= enough:
+        return True
+    if text_version >= 3 and (len(_OF_ANSWERS.intersection(names)) >= 2 or names in (["messages"], ["conversations"])):
         return True
     return sum(map(_is_usual, names)) >= enough
 
