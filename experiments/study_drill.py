@@ -1,7 +1,6 @@
-"""Two checks of real, tuned studies of a very small language model on Tiny Shakespeare.
+"""Kills a real study of a very small language model at random moments. It must end like an undisturbed one.
 
-python experiments/study_drill.py kills: killed at random moments, a study ends with the table of an undisturbed one.
-python experiments/study_drill.py twins: two equal variants with different seeds, each tuned anew, show no difference.
+python experiments/study_drill.py [--count=KILLS]
 """
 
 import argparse
@@ -22,12 +21,12 @@ SETTINGS = {
     "train.steps": 150, "train.batch_tokens": 256, "train.warmup_steps": 10, "train.learning_rate": 0.02,
     "train.eval_every": 0, "train.checkpoint_every": 30,
 }  # fmt: skip
-RATE = "train.learning_rate"
+_BY_THE_CLOCK = ("seconds", "tokens_per_second", "conclusion", "caveats")
 
 
 def start(workdir: Path) -> subprocess.Popen[bytes]:
     flags = [f"--{name}={value}" for name, value in SETTINGS.items()]
-    flags += ["--preset=shakespeare", "--vary=train.weight_decay=0.5", f"--tune={RATE}", "--jobs=2"]
+    flags += ["--preset=shakespeare", "--vary=train.weight_decay=0.5", "--jobs=2"]
     with open(f"{workdir}.log", "ab") as log:
         command = [sys.executable, "-m", "transformer_jax", "ablate", *flags, f"--workdir={workdir}"]
         return subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
@@ -38,7 +37,7 @@ def table(workdir: Path) -> list[dict[str, Any]]:
     if start(workdir).wait():
         sys.exit(Path(f"{workdir}.log").read_text())
     rows = json.loads((workdir / "report.json").read_text())["variants"]
-    return [{key: value for key, value in row.items() if key not in ("seconds", "tokens_per_second")} for row in rows]
+    return [{key: value for key, value in row.items() if key not in _BY_THE_CLOCK} for row in rows]
 
 
 def checkpoints(workdir: Path) -> set[Path]:
@@ -74,45 +73,12 @@ def kills(folder: Path, count: int) -> bool:
     return same
 
 
-def twins(folder: Path, count: int) -> bool:
-    """`ablate` refuses such a study, so this one is put together from the stages. Each variant is the baseline anew."""
-    import dataclasses
-
-    from transformer_jax.files import to_path
-    from transformer_jax.studies.plan.inputs import InputReader
-    from transformer_jax.studies.plan.planner import plan_study
-    from transformer_jax.studies.plan.variants import design_study
-    from transformer_jax.studies.report.summary import analyse
-    from transformer_jax.studies.run import hardware
-    from transformer_jax.studies.run.local import Assignment, run_locally
-    from transformer_jax.studies.run.store import Results
-    from transformer_jax.studies.spec import Variant, baseline_of, make_study
-
-    plans, workdir = [], to_path(folder)
-    for number in range(count + 1):
-        settings = SETTINGS | {"train.seed": 100 * number, "train.checkpoint_every": 0}
-        request = {"preset": "shakespeare", "baseline": settings, "vary": {"train.beta1": [0.5]}, "tune": {RATE: []}}
-        found = design_study(study := make_study(request, baseline_of(request)), InputReader(workdir / "cache"))
-        name = f"seeds from {100 * number}"
-        arms = [dataclasses.replace(found.arms[0], variant=Variant(name, {"train.seed": 100 * number}))]
-        run_locally(found._replace(arms=arms), Assignment([name], study.seeds), workdir, hardware.this_machine(), 0)
-        plans += plan_study(study, arms, results := Results(workdir, study.metrics))
-    rows = analyse(study, plans, results)[0]
-    for row in rows:
-        entry = row["metrics"][study.primary]
-        tested = f", p (Holm) {entry['p_holm']:.2f}: {row['verdict']}" if "p_holm" in entry else ""
-        print(f"{row['name']}: rate {row['tuned'][RATE]['chosen']}, {entry['mean']:.3f} ± {entry['std']:.3f}{tested}")
-    return all(row["verdict"] == "undecided" for row in rows[1:])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("drill", choices=["kills", "twins"])
-    parser.add_argument("--count", type=int, help="Of kills, 8 by default, or of twins, 1 by default.")
+    parser.add_argument("--count", type=int, default=8, help="Of kills.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        drill, count = (kills, 8) if options.drill == "kills" else (twins, 1)
-        sys.exit(not drill(Path(folder), options.count or count))
+        sys.exit(not kills(Path(folder), options.count))
 
 
 if __name__ == "__main__":

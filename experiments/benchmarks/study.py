@@ -28,7 +28,7 @@ def timed(checkout: Path) -> float:
         os.environ.update(PYTHONPATH=str(checkout), TRANSFORMER_JAX_CACHE=scratch, TRANSFORMER_JAX_DATA=str(data))
         run = harness.ours("ablate", *STUDY, f"--workdir={scratch}/study", "--json")
     rows = [row for row in json.loads(run.output)["variants"] if row["seeds"]]
-    assert sum(row["seeds"] for row in rows) == RUNS, "Some runs failed."
+    assert sum(run["status"] == "done" for row in rows for run in row["runs"]) == RUNS, "Some runs failed."
     scores = ", ".join(f"{row['metrics']['bits_per_byte']['mean']:.3f}" for row in rows)
     print(f"{checkout}: {RUNS} runs in {run.seconds:.0f} s. Bits per byte: {scores}")
     return run.seconds

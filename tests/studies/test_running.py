@@ -26,6 +26,7 @@ from tests.helpers import (
 )
 from transformer_jax.data.demo import demo_pairs
 
+LEARNS = {"train.steps": 80, "train.learning_rate": 0.02, "model.dropout": 0, "model.norm_placement": "pre"}
 CELL = """
 import jax.numpy as jnp
 from transformer_jax import components
@@ -83,7 +84,7 @@ def scores(workdir):
 @pytest.mark.slow
 def test_a_plain_study_finds_a_gain_an_optimizer_that_does_nothing_and_nothing_in_a_copy(small, tmp_path):
     plugin = write_lines(tmp_path / "idle.py", [IDLE])
-    config = small.override({"train.steps": 80, "model.dropout": 0, "model.norm_placement": "pre"})
+    config = small.override(LEARNS)
     base = [flag for flag in as_flags(config) if "_every" not in flag]
     variants = ["--vary=train.steps=320", "--vary=train.optimizer=idle", "--vary=model.mlp=copy"]
     command = ["ablate", f"--plugin={plugin}", *base, *variants, f"--workdir={tmp_path}/study", "--json"]
@@ -210,6 +211,8 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
     command += ["--jobs=1", "--decode.extra_length=2", "--data.vocab_size=300"]
     first = json.loads(cli(*command, f"--workdir={tmp_path}/study").out)
     assert first["sentences"] == 200 and "difference" not in first["variants"][1]["metrics"]["perplexity"]
+    trials = [json.loads(path.read_text()) for path in tmp_path.glob("study/runs/*/trial*/result.json")]
+    assert [list(trial["dev_scores"]) for trial in trials] == [["bleu", "chrf", "perplexity"]] * 4
     trained = [snapshot(path) for path in sorted(tmp_path.glob("study/runs/*/*/checkpoints"))]
     source, target = write_pairs(
         tmp_path, "test", [(f"{text} now", "这是水" * 3) for text, _ in demo_pairs("test")[:7]]
@@ -225,15 +228,17 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
 @pytest.mark.slow
 def test_time_is_matched_at_each_size(small, tmp_path, cli):
     flags = [
-        "--vary=train.batch_tokens=1024",
+        "--vary=train.batch_tokens=256",
         "--match=time",
         "--sizes=1,2",
         "--seeds=1",
         "--tune=none",
-        "--train.steps=40",
+        "--train.checkpoint_every=0",
     ]
-    report = json.loads(cli("ablate", *as_flags(small), *flags, f"--workdir={tmp_path}/study", "--json").out)
-    for size, steps in zip(report["sizes"], (40, 80), strict=True):
+    report = json.loads(
+        cli("ablate", *as_flags(small.override(LEARNS)), *flags, f"--workdir={tmp_path}/study", "--json").out
+    )
+    for size, steps in zip(report["sizes"], (80, 160), strict=True):
         baseline, variant = size["variants"]
         assert variant["matched"]["train.steps"] == variant["steps"] < baseline["steps"] == steps
     assert report["variants"][1]["compute_multiplier"]["value"] > 0 and (tmp_path / "study/scaling.svg").exists()
@@ -270,8 +275,14 @@ print(results.rows[1]["seeds"])
 def test_a_study_varies_a_mixtures_weights_and_a_task_is_one_of_its_metrics(tiny, tmp_path):
     quiz = [{"query": "die", "choices": [word, "qqq"], "gold": 0} for word in ("Katze", "Hund", "Maus")]
     texts = f"{tiny.data.train_source},{tiny.data.train_target}"
-    config = helpers.language(tiny, train__steps=4, data__train_text=texts, data__weights="1,1")
-    keys = {"vary": ["data.weights=0:1"], "seeds": 2, "tune": "none", "jobs": 1, "primary": "quiz"}
+    config = helpers.language(tiny, data__train_text=texts, data__weights="1,1").override(LEARNS)
+    keys = {
+        "vary": ["data.weights=0:1"],
+        "seeds": 2,
+        "tune": {"train.learning_rate": [0.01, 0.02]},
+        "jobs": 1,
+        "primary": "quiz",
+    }
     for examples in (3, 2):  # Another task file scores the runs again.
         task = helpers.write_records(tmp_path / "quiz.jsonl", quiz[:examples])
         report = transformer_jax.ablate(config, tmp_path / "study", task=[task], **keys).report

@@ -7,6 +7,7 @@
 5. The undecided variants get more seeds, and one more look. Earlier verdicts stand (`undecided`, `judge`).
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -174,13 +175,10 @@ def with_limit(study: Study, verdict: Verdict) -> Verdict:
         return verdict
     if not (found := verdict.difference) or found.standard_error is None:
         return verdict._replace(limit="seeds", seeds_needed=max(SEEDS_TO_PAIR, 2 * verdict.seeds))
-    # A fixed number of seeds is one look.
-    needed = found.seeds_needed(max(verdict.seeds, SEEDS_TO_PAIR - 1), verdict.alpha * study.looks, study.margin)
-    if needed and needed <= AFFORDABLE_SEEDS:
+    now, alpha = max(verdict.seeds, SEEDS_TO_PAIR - 1), verdict.alpha * study.looks  # A fixed number is one look.
+    needed = found.seeds_needed(now, alpha, study.margin)
+    if_nothing_else = found._replace(floor=0.0, below=0.0, above=0.0).seeds_needed(now, alpha, study.margin)
+    if (needed or math.inf) <= AFFORDABLE_SEEDS or (if_nothing_else or math.inf) > AFFORDABLE_SEEDS:
         return verdict._replace(limit="seeds", seeds_needed=needed)
-    widths = {
-        "seeds": 2 * (found.per_seed / AFFORDABLE_SEEDS) ** 0.5,
-        "test set": 2 * found.floor**0.5,
-        "tuning": found.below if found.estimate > 0 else found.above,
-    }
-    return verdict._replace(limit=max(widths, key=widths.__getitem__), seeds_needed=needed)
+    allowance = found.below if found.estimate > 0 else found.above
+    return verdict._replace(limit="tuning" if allowance > 2 * found.floor**0.5 else "test set", seeds_needed=needed)

@@ -226,9 +226,11 @@ def figures(report: Report, layout: Layout = WIDE) -> dict[str, tuple[Figure, st
     }
     if any(len(run["dev_loss"]) > 1 for row in rows for run in row["runs"]):
         drawn["dev-curves"] = _curves(rows, layout, "dev_loss", "Dev loss (nats a token)"), f"Dev loss. {band}"
+    # The trials of a variant that did not learn lie so far apart that they would flatten all the others.
+    tuned = [rows[0], *(row for row in rows[1:] if row["verdict"] != "did not learn")]
     for field in report["tune"]:
         caption = f"Dev loss against {field}. A ring marks the chosen value, and a cross a trial that diverged."
-        drawn[f"tuning-{field}"] = _tuning(rows, field, layout), caption
+        drawn[f"tuning-{field}"] = _tuning(tuned, field, layout), caption
     if report["sizes"]:
         drawn["scaling"] = _scaling(report, layout), "Loss against compute, at each size."
     return drawn

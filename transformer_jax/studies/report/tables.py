@@ -120,6 +120,8 @@ def _tuning_table(report: Report, field: str) -> Table:
     for names, row in _sized_rows(report):
         if tuned := row["tuned"].get(field):
             chosen = formatting.value(tuned["chosen"]) + (" (at the edge)" if tuned["at_edge"] else "")
+            if all(trial["stalled"] or trial["diverged"] for trial in tuned["trials"]) and tuned["chosen"] is not None:
+                chosen += " (none learned)"
             sensitivity = MISSING if tuned["sensitivity"] is None else f"{tuned['sensitivity']:.3f}"
             table.append([*names, chosen, sensitivity, "; ".join(map(_trial, tuned["trials"]))])
     return table

@@ -7,7 +7,7 @@ from transformer_jax.config import Config
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.studies.analysis.scaling_laws import HOLDS_WITHIN, SIZES_FOR_A_TREND
 from transformer_jax.studies.analysis.significance import RESAMPLES
-from transformer_jax.studies.analysis.verdicts import SEEDS_TO_PAIR
+from transformer_jax.studies.analysis.verdicts import AFFORDABLE_SEEDS, SEEDS_TO_PAIR
 from transformer_jax.studies.plan.budgets import COST_TOLERANCE
 from transformer_jax.studies.plan.duplicates import Duplicate
 from transformer_jax.studies.report import formatting
@@ -15,7 +15,7 @@ from transformer_jax.studies.report.formatting import counted, listed
 from transformer_jax.studies.report.summary import Report, Row, rows_by_size
 from transformer_jax.studies.spec import RATE, label
 
-MANY_EPOCHS = 4
+MANY_EPOCHS, _MOST_LOGGED = 4, 20
 _MUON_DECAY_FOLLOWS = {"model.d_ff", "model.d_model", "train.muon_rate_ratio"}
 # Equal runs differ in their time by more than in anything else.
 _COSTS = {"flops": ("FLOPs", COST_TOLERANCE), "parameters": ("parameters", COST_TOLERANCE), "seconds": ("time", 0.25)}
@@ -113,10 +113,12 @@ def _next_step(report: Report, row: Row, baseline: Row) -> str:
     elif row["metrics"].get(report["primary"], {}).get("low") is None:
         return f"The seeds limit it: one decides nothing. Run it again with --seeds={needed or SEEDS_TO_PAIR}."
     elif needed:
-        return f"The seeds limit it. If that difference is the true one, --seeds={needed} would probably decide it."
+        said = f"The seeds limit it. If that difference is the true one, --seeds={needed} would probably decide it."
     else:
-        said = "The seeds limit it: the difference is too small for any number of them to be sure of deciding it."
-    return said if report["margin"] else f"{said} With --margin=X, a difference below X can be called equivalent."
+        said = "The seeds limit it: the difference is so small beside their noise that more would hardly decide it."
+    if limit != "seeds" or (needed and needed <= AFFORDABLE_SEEDS):
+        return said
+    return f"{said} With {'a larger ' if report['margin'] else ''}--margin=X, one below X can be called equivalent."
 
 
 def _extra_cost(row: Row, baseline: Row, key: str) -> float:
@@ -224,8 +226,11 @@ def warnings_of(report: Report) -> list[str]:
                 "at the edge of the values tried. A better one may lie beyond it."
             )
     said += [*unequal_budgets(rows), *repeated_data([row for _, row in every])]
-    for warning, names in report["logged_warnings"].items():
+    logged = sorted(report["logged_warnings"].items(), key=lambda item: -len(item[1]))
+    for warning, names in logged[:_MOST_LOGGED]:
         said.append(warning if len(names) == len(every) else f"In {listed(names)}: {warning}")
+    if more := len(logged[_MOST_LOGGED:]):
+        said.append(f"The runs logged {counted(more, 'more warning')}. See logged_warnings in report.json.")
     reshapes = any(row["changes"].keys() & _MUON_DECAY_FOLLOWS or "model.d_ff" in row["matched"] for row in rows)
     is_scaled = report["baseline"].get("components", {}).get("muon.decay") == "scaled"
     if reshapes and is_scaled and report["baseline"]["train"]["weight_decay"]:
