@@ -198,16 +198,8 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
         tmp_path / "s.toml", [f"variants.few.data = {{ train_source = '{source}', train_target = '{target}' }}"]
     )
     sizes = [flag for flag in as_flags(tiny) if not flag.startswith(("--data.", "--parallel."))]
-    command = [
-        "ablate",
-        "--preset=demo",
-        *sizes,
-        f"--study={file}",
-        "--seeds=1",
-        "--tune=none",
-        "--decode.beam_size=1",
-        "--json",
-    ]
+    command = ["ablate", "--preset=demo", *sizes, f"--study={file}", "--seeds=1", "--decode.beam_size=1", "--json"]
+    command += ["--tune=train.learning_rate=0.01,0.02"]
     command += ["--jobs=1", "--decode.extra_length=2", "--data.vocab_size=300"]
     first = json.loads(cli(*command, f"--workdir={tmp_path}/study").out)
     assert first["sentences"] == 200 and "difference" not in first["variants"][1]["metrics"]["perplexity"]
@@ -228,7 +220,7 @@ def test_training_data_is_varied_and_a_new_test_set_rescores_without_training(ti
 @pytest.mark.slow
 def test_time_is_matched_at_each_size(small, tmp_path, cli):
     flags = [
-        "--vary=train.batch_tokens=256",
+        "--vary=train.batch_tokens=1024",
         "--match=time",
         "--sizes=1,2",
         "--seeds=1",
@@ -241,7 +233,7 @@ def test_time_is_matched_at_each_size(small, tmp_path, cli):
     for size, steps in zip(report["sizes"], (80, 160), strict=True):
         baseline, variant = size["variants"]
         assert variant["matched"]["train.steps"] == variant["steps"] < baseline["steps"] == steps
-    assert report["variants"][1]["compute_multiplier"]["value"] > 0 and (tmp_path / "study/scaling.svg").exists()
+    assert report["scaling_law"]["scale"] > 0 and (tmp_path / "study/scaling.svg").exists()
 
 
 @pytest.mark.slow
