@@ -211,13 +211,12 @@ def dense(c, p, x):
 
 def experts(c, p, x):
     y = dense(c, p["shared_experts"], x) if c.settings["moe.shared"] else np.zeros_like(x)
+    normalises = c.settings["moe.normalise"] and (c.settings["moe.chosen"] > 1 or c.settings["moe.normalise_single"])
     for place, odds in enumerate(np.exp(linear(p["router"], x))):
         chosen = np.argsort(-odds)[: c.settings["moe.chosen"]]
         for number in chosen:
             one = {name: {"kernel": p[name][number]} for name in ("up", "gate", "down") if name in p}
-            y[place] += (
-                odds[number] / (odds[chosen] if c.settings["moe.normalise"] else odds).sum() * dense(c, one, x[place])
-            )
+            y[place] += odds[number] / (odds[chosen] if normalises else odds).sum() * dense(c, one, x[place])
     return y
 
 

@@ -129,7 +129,9 @@ def test_the_guide_goes_from_an_empty_file_to_a_table(following):
     following(page := ROOT / "docs" / "your-idea.md")
     *_, table = (finish(start(*command, env=FULL_SPEED), timeout=900)[0] for command in commands(page))
     report = json.loads(pathlib.Path("runs/idea/report.json").read_text("utf-8"))
-    assert [(row["seeds"], bool(row["tuned"])) for row in report["variants"]] == [(3, True)] * 2 and "=power" in table
+    assert [row["seeds"] in (4, 8) and bool(row["tuned"]) for row in report["variants"]] == [
+        True
+    ] * 2 and "=power" in table
     assert blocks(ROOT / "README.md", "python")[0] == blocks(page, "python")[0]
 
 

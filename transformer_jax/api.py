@@ -55,6 +55,8 @@ class Model:
         *,
         beam_size: int | None = None,
         length_penalty: float | None = None,
+        length_offset: int | None = None,
+        early_stopping: str | None = None,
         prefix: str | None = None,
         batch_size: int = 0,
         n_best: int | None = None,
@@ -68,7 +70,8 @@ class Model:
         on or off for every text. Sentences are found by the rules of `language`.
         `keep_special_tokens` leaves tokens such as T5's `<extra_id_0>` in the output.
         """
-        options = self._options(beam_size=beam_size, length_penalty=length_penalty, prefix=prefix)
+        lengths = {"length_penalty": length_penalty, "length_offset": length_offset, "early_stopping": early_stopping}
+        options = self._options(beam_size=beam_size, prefix=prefix, **lengths)
         handling = Handling(split_sentences, language, keep_special_tokens)
         translate = Translator(self._runtime, options, batch_size, 1 if n_best is None else n_best, handling)
         found = translate(_listed(sentences))

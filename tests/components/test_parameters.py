@@ -60,6 +60,7 @@ def test_muon_orthogonalises_each_experts_matrix():
     [
         ({"train.optimizer": "muon"}, 1),
         ({"train.optimizer": "muon", "muon.decay": "scaled"}, 3 * 2),
+        ({"train.optimizer": "muon", "muon.decay": "muon_rate"}, 3),
         ({"train.optimizer": "nadamw"}, 1),
     ],
 )

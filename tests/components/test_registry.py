@@ -153,7 +153,8 @@ def test_only_a_folders_own_copy_of_a_plugin_may_have_the_name_of_a_built_in(tmp
     (tmp_path / "idea.py").write_text(HEAD + 'components.register("activation", "squared_relu")(lambda x: x)')
     with monkeypatch.context() as patch:  # As in a release that did not have it.
         patch.setattr(registry, "_PLUGGED", {})
-        patch.delitem(registry._built_in(), ("activation", "squared_relu"))
+        others = {key: one for key, one in registry._built_in().items() if one.name != "squared_relu"}
+        patch.setattr(registry, "_built_in", lambda: others)
         load_plugins([str(tmp_path / "idea.py")])
         export_native(random_bundle(activation="squared_relu"), tmp_path / "own")
     monkeypatch.setattr(registry, "_PLUGGED", {})

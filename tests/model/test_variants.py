@@ -74,7 +74,8 @@ VARIANTS += [
     LANGUAGE | {"block": "canon", "attention": "mamba2/dot_product"},
     LANGUAGE | {"decoder_layers": 5, "block": "skips"},
     LANGUAGE | {"mlp": "moe", "activation": "swiglu", "settings": {"moe.count": 3, "moe.shared": 1}},
-    LANGUAGE | {"mlp": "moe", "settings": {"moe.chosen": 1, "moe.normalise": False}},
+    LANGUAGE | {"mlp": "moe", "settings": {"moe.chosen": 2, "moe.normalise": False}},
+    LANGUAGE | {"mlp": "moe", "settings": {"moe.chosen": 1, "moe.normalise_single": True}},
 ]
 SOURCES, TARGETS = [[3, 0, 7, 9, 22, 5, 1], [8, 8, 4]], [[2, 5, 0, 11, 6, 6, 17, 4], [2, 19, 3, 10]]
 

@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import as_flags
 from transformer_jax import api
 from transformer_jax.config import preset
-from transformer_jax.training import notices
+from transformer_jax.training.train import _warn_of_new_length
 
 
 def test_a_model_far_too_large_is_refused_with_flags_to_try(tiny, cli, tmp_path):
@@ -41,5 +41,5 @@ def test_a_failure_of_the_system_gets_the_remedy_for_its_cause(cli, monkeypatch,
 @pytest.mark.parametrize(("schedule", "jumps"), [("cosine", True), ("linear", True), ("inverse_sqrt", False)])
 def test_extending_a_decayed_run_says_how_the_rate_jumps(caplog, schedule, jumps):
     finished = preset("demo").override({"train.schedule": schedule})
-    notices.of_new_length(finished, finished.override({"train.steps": 800}), 400)
+    _warn_of_new_length(finished, finished.override({"train.steps": 800}), 400)
     assert ("the learning rate jumps from" in caplog.text) is jumps

@@ -5,15 +5,17 @@ Example:
 """
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
 from transformer_jax.studies import study_file
-from transformer_jax.studies.spec import Origin, baseline_of, make_study
+from transformer_jax.studies.spec import Origin, baseline_of, for_each_probe, make_study
 
 _AS_IN_A_FILE: tuple[str, ...] = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
-_AS_IN_A_FILE += ("refine", "length_multiple")
+_AS_IN_A_FILE += ("refine", "length_multiple", "probes")
 
 
 def define(flags: Flags) -> None:
@@ -42,7 +44,12 @@ def define(flags: Flags) -> None:
     flags.add("metrics", [], "NAME,NAME: metrics to report beside the usual ones.")
     flags.add("task", [], "A task file to score too, as in `evaluate`. Its metric is task/NAME. Repeatable.")
     flags.add("margin", None, "The smallest difference that matters. Variants within it are equivalent.", float)
-    flags.add("length_multiple", 2, "Plot a language model's loss up to this many times its training length.")
+    flags.add(
+        "length_multiple", None, "Also score at this many times the training length. Default: 2, or 5 on a probe.", int
+    )
+    flags.add(
+        "probes", "", "NAME,NAME: repeat the study on these probes, or on these of its file's, and give one table."
+    )
     flags.add("forget", [], "Take the variant of this name off the report. Its runs are kept. Repeatable.")
     flags.add("jobs", 0, "Runs at once. Default: one for each core or accelerator, or up to 16 Slurm jobs.")
     flags.add("launcher", "local", "local or slurm.")
@@ -75,14 +82,22 @@ def run(flags: Flags) -> None:
     require(flags.workdir or flags.dry_run, "--workdir is missing.", "Name a folder for the study, or add --dry_run.")
     given, shard = _given(flags), _shard(flags.shard)
     request = study_file.merged(study_file.read_study_file(flags.study) if flags.study else {}, given)
-    make_study(request, baseline := baseline_of(request), Origin())  # A mistake should not wait for JAX.
+    for own in for_each_probe(request).values() if "probes" in request else [request]:
+        make_study(own, baseline_of(own), Origin())  # A mistake should not wait for the files.
     from transformer_jax.files import strict_json
     from transformer_jax.studies import ablate
-    from transformer_jax.studies.report import dry_run, writers
+    from transformer_jax.studies.report import dry_run, probe_table, writers
 
-    if flags.dry_run:
-        print((strict_json if flags.json else dry_run.as_text)(ablate.estimate_study(request, baseline, flags.workdir)))
-        return
-    report = ablate.run_study(request, baseline, flags.workdir, study_file.as_command(flags.study, given), shard)
-    print((strict_json if flags.json else writers.markdown)(report).rstrip())
-    ablate.require_no_crash(report)
+    as_text: Callable[[Any], str]
+    words = study_file.as_command(flags.study, given)
+    if flags.dry_run and "probes" in request:
+        report, as_text = ablate.estimate_probes(request, flags.workdir), probe_table.estimates_as_text
+    elif flags.dry_run:
+        report, as_text = ablate.estimate_study(request, baseline_of(request), flags.workdir), dry_run.as_text
+    elif "probes" in request:
+        report, as_text = ablate.run_probes(request, flags.workdir, words, shard), probe_table.markdown
+    else:
+        report, as_text = ablate.run_study(request, baseline_of(request), flags.workdir, words, shard), writers.markdown
+    print((strict_json(report) if flags.json else as_text(report)).rstrip())
+    if not flags.dry_run:
+        ablate.require_no_crash(report)

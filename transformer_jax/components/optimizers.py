@@ -170,14 +170,15 @@ def muon(
     declarations: Parameters,
     in_shares: Callable[..., Any],
     width_ratio: float,
-    decay: Literal["independent", "scaled"] = "independent",
+    decay: Literal["independent", "muon_rate", "scaled"] = "independent",
     cautious: bool = False,
 ) -> optax.GradientTransformation:
     """Orthogonalised momentum for matrices (Jordan et al. 2024), and AdamW for the rest.
 
     Args:
-      decay: independent: a matrix decays by the rate times train.weight_decay, as in AdamW. scaled: that grows with
-        train.muon_rate_ratio and with the matrix's shape, as its step does, so shapes cannot be compared fairly.
+      decay: independent: a matrix decays by the rate times train.weight_decay, as in AdamW. muon_rate: by Muon's own
+        rate, which is train.muon_rate_ratio times as high. scaled: that also grows with the matrix's shape, as its step
+        does, so shapes cannot be compared fairly.
       cautious: a weight decays only in the steps that move it towards 0 anyway (Chen et al. 2025).
     """
     if width_ratio != 1:  # An orthogonal step suits any width as it is, so μP's lower rate is undone.
@@ -191,6 +192,8 @@ def muon(
     decayed = "decay", _decay(weight_decay, decay_mask, cautious)
     longer = "rate", optax.stateless(lambda updates, _: jax.tree.map(lengthen, updates, _like(updates, declarations)))
     then = (decayed, longer) if decay == "scaled" else (longer, decayed)
+    if decay == "muon_rate":
+        then = longer, ("decay", _decay(weight_decay * muon_rate_ratio, decay_mask, cautious))
     rules = {
         "muon": optax.named_chain(("moments", _orthogonal_momentum(declarations, in_shares)), *then),
         "adam": optax.named_chain(("moments", optax.scale_by_adam(beta1, beta2, epsilon)), decayed),

@@ -18,7 +18,8 @@ def metric(
     """Goes with `register("metric", NAME)` on a function of one test sentence, or of one block of a test text.
 
     The function asks by name for what it needs: `source`, `hypothesis` and `reference` as text, or of the reference
-    its loss in `nats`, its `tokens`, and its `size` in bytes. It returns a number, and the score is the mean of those.
+    its loss in `nats`, its `tokens`, and its `size` in bytes. A language model also offers the arrays
+    `predictions` and `labels`. It returns a number, and the score is the mean of those.
 
     Args:
       combine: for a score that is no mean. The function then returns a list of counts, and this gets their sums.

@@ -24,7 +24,7 @@ _MULTI30K = {
 _FIRST = {"model.dropout": 0.15, "train.steps": 1650, "train.weight_decay": 0.05, "decode.length_penalty": 1.0}
 _FORMAT_1_RECIPES = {"multi30k": [_MULTI30K | _FIRST, _MULTI30K]}
 # Each preset's train.weight_decay in release 0.1, where it has been tuned since.
-_FORMAT_1_DECAY = {"multi30k": 0.15, "multi30k-rotary": 0.15, "shakespeare": 0.05}
+_FORMAT_1_DECAY = {"shakespeare": 0.05}
 
 
 def defaults_of(content: Mapping[str, Any]) -> dict[str, Any]:

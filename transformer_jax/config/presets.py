@@ -36,9 +36,10 @@ _MULTI30K: Preset = {
     "data": {"corpus": "multi30k", "vocab_size": 6000, "max_length": 64},
     "train": {
         "steps": 2400, "batch_tokens": 4096, "optimizer": "muon", "learning_rate": 0.016, "muon_rate_ratio": 2.0,
-        "weight_decay": 0.3, "schedule": "linear", "warmup_steps": 150,
+        "weight_decay": 0.15, "schedule": "linear", "warmup_steps": 150,
         "log_every": 25, "eval_every": 600, "checkpoint_every": 300,
     },
+    "components": {"muon.decay": "muon_rate"},
     "decode": {"beam_size": 5, "length_penalty": 1.5},
 }
 

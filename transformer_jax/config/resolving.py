@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 from transformer_jax.config import migrations, registry
 from transformer_jax.config.fields import Affects, require
-from transformer_jax.config.presets import PRESETS
 from transformer_jax.config.tree import (
     FIELDS,
     Config,
     current_defaults,
     describe,
     differences,
-    dotted,
     preset,
     setting_named,
 )
@@ -75,11 +73,10 @@ def as_begun(asked: Config, stored: Resolved) -> Config:
     No flag, then or now, is touched. The settings of components that are not in use come along, for a study's variants.
     """
     given, today, before = set(overrides_of(asked)), current_defaults(), stored.config.flat()
-    of_preset = dotted(PRESETS.get(asked.preset, {}))
     kept = {
         name: old
         for name, old in stored.defaults.items()
-        if old != today.get(name, old) and old == before.get(name, old) and name not in of_preset
+        if old != today.get(name, old) and old == before.get(name, old)
     }
     if stored.overrides is None:
         kept |= migrations.format_1_recipe(asked.preset, given, stored.config)

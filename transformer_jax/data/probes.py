@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +26,12 @@ class Probe:
 
     config: Config
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in self.config.flat().items() if name.startswith(f"{self.config.data.probe}.")
+        }
+
     def example(self, split: str, seed: int, number: int, length: int) -> Example:
         """Each has random bits of its own, so none is drawn twice, and any can be made without those before it."""
         probe, vocab_size = registry.find("probe", self.config.data.probe), self.config.data.vocab_size
@@ -47,7 +53,7 @@ class Probe:
             require(False, cause, "Keep to those, or raise data.vocab_size.")
         return tokens.astype(np.int32), np.maximum(answers.astype(np.int32), -1)
 
-    def examples(self, split: Literal["dev", "test"], length: int = 0, count: int = EXAMPLES) -> list[Example]:
+    def examples(self, split: str, length: int = 0, count: int = EXAMPLES) -> list[Example]:
         """The same for every run, so that runs can be compared example by example."""
         made = [self.example(split, 0, number, length or self.config.data.max_length) for number in range(count)]
         asking = [(tokens, answers) for tokens, answers in made if (answers >= 0).any()]

@@ -10,6 +10,8 @@ from transformer_jax.config import registry
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
 
+PROBE_METRICS = {"accuracy": "Accuracy", "accuracy_longer": "Accuracy on longer inputs"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
@@ -37,7 +39,11 @@ class Metric:
     def counts(self, sentences: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> list[list[float]]:
         """A row for each sentence. That of a mean is the value and 1."""
         is_mean = self.component.code.scoring.combine is None
-        found = [self.component.call(settings, sentence) for sentence in sentences]
+        # A short text leaves some blocks without a token. They count for nothing.
+        is_empty = [
+            bool({"predictions", "labels"} & {*self.component.inputs}) and not len(x["labels"]) for x in sentences
+        ]
+        found = [self.component.call(settings, x) for x, empty in zip(sentences, is_empty, strict=True) if not empty]
         cause = f"The {self.component} must give {'a finite number' if is_mean else 'as many finite counts'} each time."
         remedy = "Return one number, or give components.metric a function to `combine` several."
         try:
@@ -45,6 +51,7 @@ class Metric:
         except (TypeError, ValueError):
             raise UserError(cause, remedy) from None
         require(rows.ndim == 2 and np.isfinite(rows).all(), cause, remedy)
+        rows = np.insert(rows, np.flatnonzero(is_empty) - np.arange(sum(is_empty)), 0, axis=0)
         return (rows.astype(int) if (rows == rows.round()).all() and abs(rows).max() < 2**53 else rows).tolist()
 
     def __call__(self, total: np.ndarray) -> float:
@@ -73,7 +80,17 @@ class TaskAccuracy(Metric):
         return totals[:, 0] / totals[:, 1]
 
 
+class ProbeAccuracy(TaskAccuracy):
+    """Its counts are the right answers of each example of a probe, and all its answers."""
+
+    @property
+    def title(self) -> str:
+        return PROBE_METRICS[self.name]
+
+
 def metric_named(name: str) -> Metric:
+    if name in PROBE_METRICS and not registry.lookup("metric", name):
+        return ProbeAccuracy(registry.Component("metric", name, "", ("", 0), (), {}))
     if name.startswith("task/"):
         return TaskAccuracy(registry.Component("metric", name, "", ("", 0), (), {}))
     component = registry.find("metric", name)

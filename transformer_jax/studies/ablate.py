@@ -25,16 +25,16 @@ from transformer_jax.storage.provenance import code_record
 from transformer_jax.studies import folder, migrations, study_file
 from transformer_jax.studies.plan.inputs import InputReader
 from transformer_jax.studies.plan.variants import Design, design_study
-from transformer_jax.studies.report import text, writers
+from transformer_jax.studies.report import probe_table, text, writers
 from transformer_jax.studies.report.dry_run import preview
-from transformer_jax.studies.report.notebook import StudyResults
+from transformer_jax.studies.report.notebook import ProbeResults, StudyResults
 from transformer_jax.studies.report.summary import Report, rows_by_size, summarise
 from transformer_jax.studies.run import hardware
 from transformer_jax.studies.run.launcher import Launcher, Work
 from transformer_jax.studies.run.local import Local
 from transformer_jax.studies.run.slurm import Slurm
 from transformer_jax.studies.run.store import Results
-from transformer_jax.studies.spec import Study, baseline_of, make_study, tasks_of
+from transformer_jax.studies.spec import Study, baseline_of, for_each_probe, make_study, tasks_of
 from transformer_jax.studies.study_file import Request
 from transformer_jax.training.preflight import require_kernel
 
@@ -186,8 +186,33 @@ def run_study(request: Request, baseline: Config, workdir: str, words: str, shar
     return report
 
 
+def estimate_probes(request: Request, workdir: str | None) -> dict[str, dict[str, Any]]:
+    return {
+        name: estimate_study(own, baseline_of(own), workdir and f"{workdir}/{probe_table.folder_of(name)}")
+        for name, own in for_each_probe(request).items()
+    }
+
+
+def run_probes(request: Request, workdir: str, words: str, shard: tuple[int, int] = (0, 1)) -> Report:
+    """A study for each probe, in a folder of its own, and then their table."""
+    requests = for_each_probe(request)
+    folders = {name: probe_table.folder_of(name) for name in requests}
+    require(len(set(folders.values()) - {""}) == len(folders), "Two probes have like names.", "Rename one.")
+    estimate_probes(request, workdir)  # A mistake in the last one should not wait for the others.
+    reports = {
+        x: run_study(own, baseline_of(own), f"{workdir}/{folders[x]}", words, shard) for x, own in requests.items()
+    }
+    report = probe_table.combined(request.get("title", "Probes"), reports)
+    probe_table.write_files(report, workdir)
+    return report
+
+
 def require_no_crash(report: Report) -> None:
-    if crashed := dict.fromkeys(row["name"] for _, row in rows_by_size(report) if row["fault"] == "crashed"):
+    if "probes" in report:
+        faults = [(row["variant"], row["fault"]) for row in probe_table.records(report)]
+    else:
+        faults = [(row["name"], row["fault"]) for _, row in rows_by_size(report)]
+    if crashed := dict.fromkeys(name for name, fault in faults if fault == "crashed"):
         raise Failed(f"These crashed: {', '.join(crashed)}. The report says why. The same command tries them again.")
 
 
@@ -219,6 +244,10 @@ def ablate(
     request = study_file.merged(study_file.read_study_file(file) if file else {}, given)
     load_plugins(request["plugins"])
     place = os.fspath(workdir) if workdir else None
+    if "probes" in request:
+        if dry_run or not place:
+            return ProbeResults(estimate_probes(request, place), is_dry_run=True)
+        return ProbeResults(run_probes(request, place, study_file.as_command(file, given)))
     if dry_run or not place:
         return StudyResults(estimate_study(request, baseline_of(request), place), is_dry_run=True)
     report = run_study(request, baseline_of(request), place, study_file.as_command(file, given))

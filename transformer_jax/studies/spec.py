@@ -15,6 +15,7 @@ from transformer_jax.config.resolving import with_fitted_warmup
 from transformer_jax.config.tree import current_defaults, parse_value, setting_named
 from transformer_jax.data.task_files import named_tasks
 from transformer_jax.errors import UserError, suggest
+from transformer_jax.evaluation.statistics import PROBE_METRICS
 from transformer_jax.studies.study_file import Request
 
 BASELINE, RATE = "baseline", "train.learning_rate"
@@ -25,6 +26,7 @@ Changes = dict[str, Any]
 
 # What a metric may ask for, of a sentence or of a language model's block of text.
 LIKELIHOOD_INPUTS = ("nats", "tokens", "size")
+PREDICTION_INPUTS = ("predictions", "labels")
 TRANSLATION_INPUTS = ("source", "hypothesis", "reference", "bleu_tokenizer")
 
 
@@ -165,12 +167,17 @@ def _variant(study: Study, name: str, given: Changes, file: str) -> Variant:
 def _metrics(request: Request, baseline: Config, tasks: dict[str, str]) -> tuple[str, tuple[str, ...]]:
     translates = baseline.model.has_encoder
     usual = ["bleu", "chrf", "perplexity"] if translates else ["bits_per_byte", "perplexity"]
-    require(not (tasks and translates), "Tasks are for language models.", "Leave out --task.")
+    of_probe = list(PROBE_METRICS) if baseline.data.probe else []
+    if of_probe:
+        usual = [*of_probe, "perplexity"]
+        for name in of_probe:
+            require(not registry.lookup("metric", name), f"A probe has its own {name}.", "Rename the plugin's metric.")
+    require(not (tasks and (translates or of_probe)), "Tasks are for language models of text.", "Leave out --task.")
     given = [request.get("primary") or usual[0], *request.get("metrics", [])]
     primary, *others = (f"task/{name}" if f"task/{name}" in tasks else name for name in given)
     names = tuple(dict.fromkeys([*usual, primary, *others, *tasks]))
-    offered = LIKELIHOOD_INPUTS + TRANSLATION_INPUTS if translates else LIKELIHOOD_INPUTS
-    for name in [name for name in names if name not in tasks]:
+    offered = LIKELIHOOD_INPUTS + (TRANSLATION_INPUTS if translates else PREDICTION_INPUTS)
+    for name in [name for name in names if name not in [*tasks, *of_probe]]:
         metric = registry.find("metric", name, "The primary metric" if name == primary else "A metric")
         for wanted in metric.inputs:
             require(
@@ -241,6 +248,16 @@ def tasks_of(request: Request) -> dict[str, str]:
     return named_tasks([os.fspath(spec) for spec in request.get("task", [])])
 
 
+def for_each_probe(request: Request) -> dict[str, Request]:
+    """A study of `probes` is one study for each. What is set for the baseline holds in all of them."""
+    require("data.probe" not in request.get("baseline", {}), "data.probe and probes both choose.", "Use --probes=NAME.")
+    title, shared = request.get("title", "Probes"), {"preset": "probe"} | request
+    return {
+        name: shared | {"baseline": settings | request.get("baseline", {}), "title": f"{title}: {name}"}
+        for name, settings in request["probes"].items()
+    }
+
+
 def baseline_of(request: Request) -> Config:
     name = request.get("preset", "base")  # It is empty for a Config that was built from nothing.
     return (preset(name) if name else Config()).override(request.get("baseline", {}))
@@ -279,7 +296,7 @@ def make_study(request: Request, baseline: Config, origin: Origin) -> Study:
         tasks=tasks,
         origin=origin,
         refine=request.get("refine"),
-        length_multiple=request.get("length_multiple", 2),
+        length_multiple=request.get("length_multiple", 5 if baseline.data.probe else 2),
     )
     for name in baseline.train.tracker_names:
         registry.find("tracker", name, "A tracker")

@@ -27,6 +27,7 @@ KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "vary": ((dict, list, str), "a table of values"),
     "grid": ((bool,), "true or false"),
     "variants": _TABLE,
+    "probes": ((dict, list, str), "a list of probes, or a table with the settings of each"),
     "seeds": ((int,), "a whole number"),
     "primary": _TEXT,
     "metrics": ((list, str), "a list of names"),
@@ -120,6 +121,14 @@ def normalised(given: Mapping[str, Any], where: str) -> Request:
         )
     if "variants" in request:
         request["variants"] = {name: _settings(changes) for name, changes in request["variants"].items()}
+    if isinstance(probes := request.get("probes"), dict):
+        is_tables = all(isinstance(one, dict) for one in probes.values())
+        require(
+            is_tables, f"In {where}, a probe is not a table of settings.", 'Write it as in copy.data.probe = "copy".'
+        )
+        request["probes"] = {name: {"data.probe": name} | _settings(one) for name, one in probes.items()}
+    elif probes is not None:
+        request["probes"] = list(map(str, split(probes)))
     request |= {"task": [request["task"]]} if isinstance(request.get("task"), str) else {}
     return request | {key: split(request[key]) for key in ("metrics", "sizes") if key in request}
 
@@ -167,6 +176,10 @@ def merged(file: Request, given: Request) -> Request:
         tables["tune"] = given["tune"]
     plugins = list(dict.fromkeys([*file.get("plugins", []), *map(os.fspath, given.get("plugins", []))]))
     request: Request = file | given | tables | {"plugins": plugins, "varied_by_flags": list(given.get("vary", {}))}
+    if isinstance(names := request.get("probes"), list):  # A name picks one of the file's, or else names a probe.
+        known = file["probes"] if isinstance(file.get("probes"), dict) else {}
+        request["probes"] = {name: known.get(name, {"data.probe": name}) for name in names}
+    require(request.get("probes", True), "The list of probes is empty.", "Name one, or leave it out.")
     launcher, jobs = request.get("launcher", "local"), request.get("jobs", 1)
     require(launcher in LAUNCHERS, f"There is no launcher {launcher!r}.", suggest(launcher, LAUNCHERS))
     require(1 <= jobs <= 10_000, f"--jobs cannot be {jobs}.", "Give 1 or more, or leave it out to use every core.")
@@ -177,7 +190,7 @@ def merged(file: Request, given: Request) -> Request:
 def as_command(file: str | None, given: Request) -> str:
     """What repeats the study, wherever it runs. Only Python can name a variant without a file."""
     asked = {key: value for key, value in given.items() if key not in ("jobs", "launcher", "slurm", "forget")}
-    if asked.keys() & {"variants", "title"}:
+    if asked.keys() & {"variants", "title"} or isinstance(asked.get("probes"), dict):
         arguments = ({"study": file} if file else {}) | asked | {"workdir": _AGAIN}
         return f"transformer_jax.ablate({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
     flags = [f"--study={file}"] if file else []

@@ -9,6 +9,7 @@ from transformer_jax.config import Config, registry
 from transformer_jax.config.fields import Affects
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.config.tree import FIELDS, setting_named
+from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.studies.plan.search import Grid
 from transformer_jax.studies.spec import Changes, Origin, Variant, digest, slug
 
@@ -31,6 +32,7 @@ class Inputs(NamedTuple):
       is_trained_on: whether some of the scored examples are in the training set all the same.
       unigram_loss: that of the dev targets, under the frequencies of the training targets. Infinity: no run can stall.
       findings: what a reader of the scores should know about the corpus.
+      chance: of a probe, the accuracy of a blind guess. Staying there is a finding, and no stall.
     """
 
     texts: dict[str, str]
@@ -49,6 +51,7 @@ class Inputs(NamedTuple):
     is_trained_on: bool = False
     unigram_loss: float = math.inf
     findings: tuple[str, ...] = ()
+    chance: float | None = None
 
     def asked(self, config: Config) -> Config:
         """As it is asked of training. The study has settled the warm-up, unless a pretrained model brings its own."""
@@ -175,7 +178,7 @@ class Run:
         inputs, settings = self.arm.inputs, _identity(self)[2]
         if task := dict(inputs.tasks).get(name):
             return digest([task, settings.get("decode.start_prompts")])
-        metric = registry.find("metric", name)
+        metric = metric_named(name).component
         own = {flag: x for flag, x in settings.items() if flag in FIELDS or flag in metric.settings}
         plugins = _hashed_plugins(plugins_of([metric]), self.arm.origin)
         if self.arm.length_multiple != 2:

@@ -17,12 +17,14 @@ from transformer_jax.data.cache import TokenizedSplit, open_cache, parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.downloads import DOWNLOADS, fetch
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, require_scorable
+from transformer_jax.data.probes import Probe
 from transformer_jax.data.readers.reader import expand
 from transformer_jax.data.task_files import read_task
 from transformer_jax.data.token_files import is_token_file
 from transformer_jax.data.validate import findings
 from transformer_jax.errors import UserError
 from transformer_jax.evaluation.bleu import choose_bleu_tokenizer
+from transformer_jax.evaluation.probes import chance
 from transformer_jax.evaluation.tasks import asked, require_fit
 from transformer_jax.files import sha256, to_path
 from transformer_jax.model.parameters import flatten
@@ -34,6 +36,7 @@ from transformer_jax.training.init_from import given_tokenizer, load_start
 logger = logging.getLogger(__name__)
 
 _MOST_COUNTED = 1 << 24  # Of more tokens, an evenly spread sample gives the frequencies.
+_ENDLESS = 1 << 62  # A probe's training tokens.
 
 
 def weights_digest(bundle: Bundle | None) -> str:
@@ -86,6 +89,13 @@ def _unigram_loss(splits: dict[str, TokenizedSplit], pieces: int) -> float:
     return float(dev @ -np.log(train / train.sum()) / dev.sum())
 
 
+def _of_probe(config: Config) -> Inputs:
+    examples, pieces = Probe(config).examples("test"), config.data.vocab_size
+    content = digest([[side.tolist() for side in one] for one in examples])
+    inputs = Inputs({}, "test", {"data.test_probe": content}, content, pieces, f"{pieces} numbers", _ENDLESS)
+    return inputs._replace(bleu_tokenizer=config.decode.bleu_tokenizer, chance=chance(examples))
+
+
 def _is_elsewhere(config: Config) -> bool:
     """Whether nothing of the corpus is on this machine, as when a study is sized up before it is sent away."""
 
@@ -110,14 +120,14 @@ class InputReader:
         self._known: dict[tuple[object, ...], Inputs] = {}
 
     def __call__(self, config: Config) -> Inputs:
-        key = config.data, config.decode.prefix, config.train.init_from
+        key = config.data, config.decode.prefix, config.train.init_from, tuple(Probe(config).settings.items())
         if key not in self._known:
             with tempfile.TemporaryDirectory() as scratch:
                 self._known[key] = self._read(config.without_strays(), scratch)
         return self._known[key]
 
     def lacks_test_set(self, config: Config) -> bool:
-        if self._dry_run and _is_elsewhere(config):
+        if config.data.probe or (self._dry_run and _is_elsewhere(config)):
             return False
         with tempfile.TemporaryDirectory() as scratch:
             return (
@@ -128,6 +138,8 @@ class InputReader:
     def _read(self, given: Config, scratch: str) -> Inputs:
         start, bundle = load_start(given)
         config = resolve(given, start=start).config
+        if config.data.probe:
+            return _of_probe(config)._replace(start=start, weights=weights_digest(bundle))
         tokenizer = given_tokenizer(config, bundle)
         if self._dry_run and _is_elsewhere(config):
             logger.warning("The corpus is not here, so no file is checked and data.vocab_size stands for its pieces.")

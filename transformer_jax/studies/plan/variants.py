@@ -11,6 +11,7 @@ from transformer_jax.config.fields import require
 from transformer_jax.config.plugins import blamed
 from transformer_jax.config.relevance import idle_settings
 from transformer_jax.config.tree import setting_named
+from transformer_jax.data.preparation import longest_input
 from transformer_jax.errors import UserError
 from transformer_jax.evaluation.likelihood import require_context
 from transformer_jax.evaluation.statistics import metric_named
@@ -68,10 +69,13 @@ def _count(arm: Arm) -> budgets.Count:
 
 def _require_comparable(study: Study, arm: Arm, baseline: Arm) -> None:
     name, split = arm.variant.name, baseline.inputs.split
+    has_dev_set = arm.config.data.probe or any(field.startswith("data.dev") for field in arm.inputs.texts)
     require(
         arm.inputs.references == baseline.inputs.references or not (arm.inputs.tokens and baseline.inputs.tokens),
         f"The variant {name!r} would be scored on other references than the baseline, so they cannot be compared.",
-        f"Name one {split} set for all with the --data.{split}_* flags, or study them apart.",
+        "Give each its own column of a study of `probes`."
+        if arm.config.data.probe
+        else f"Name one {split} set for all with the --data.{split}_* flags, or study them apart.",
     )
     require(
         arm.inputs.tokenizer == baseline.inputs.tokenizer or not metric_named(study.primary).per_token,
@@ -79,7 +83,7 @@ def _require_comparable(study: Study, arm: Arm, baseline: Arm) -> None:
         "Use --primary=bits_per_byte, or another metric that does not depend on the tokens.",
     )
     require(
-        not study.tune or any(field.startswith("data.dev") for field in arm.inputs.texts) or not arm.inputs.tokens,
+        not study.tune or has_dev_set or not arm.inputs.tokens,
         "Tuning needs a dev set, since it may not look at the test set.",
         "Give one with the --data.dev_* flags, or else --tune=none.",
     )
@@ -221,13 +225,17 @@ def design_study(study: Study, read: Callable[[Config], Inputs], earlier: Collec
         arm = _arm(study, variant, read)
         _require_comparable(study, arm, baseline)
         require_no_leak(arm.resolved)
+        if arm.config.data.probe:
+            longer = study.length_multiple * arm.resolved.data.max_length
+            cause = f"A probe is also scored on {longer} tokens, and the model has no positions for so many."
+            require(longer <= longest_input(arm.resolved), cause, f"Set model.max_positions={longer}.")
         return arm
 
     for name in study.metrics:
         metric_named(name)
     with blamed():
         baseline = _arm(study, study.variants[0], read)
-    if study.length_multiple > 2:
+    if study.length_multiple > 2 and not baseline.config.data.probe:
         require_context(baseline.resolved, study.length_multiple * baseline.resolved.data.max_length)
     every = each(study.variants, checked)
     if study.origin.method > 1:
@@ -251,7 +259,7 @@ def design_study(study: Study, read: Callable[[Config], Inputs], earlier: Collec
 
 def components_of(design: Design) -> list[registry.Component]:
     """All that some run of the study may use."""
-    used = [registry.find("metric", name) for name in design.study.metrics if name not in design.study.tasks]
+    used = [one for name in design.study.metrics if (one := registry.lookup("metric", name))]
     for arm in design.arms:
         used += arm.resolved.components() + [registry.find("tracker", x) for x in arm.config.train.tracker_names]
         for field, grid in arm.grids.items():

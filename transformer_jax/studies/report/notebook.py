@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from transformer_jax.studies.report import dry_run, formatting, tables, text, writers
+from transformer_jax.studies.report import dry_run, formatting, probe_table, tables, text, writers
 from transformer_jax.studies.report.writers import TEMPLATES
 
 
@@ -45,3 +45,22 @@ class StudyResults:
     def _repr_html_(self) -> str:
         table, points = self._shown()
         return TEMPLATES.get_template("notebook.html").render(table=table, points=points)
+
+
+class ProbeResults(StudyResults):
+    """Of a study of several `probes`. A row is a variant on one of them, and each probe's folder has its runs."""
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        if self.is_dry_run:
+            return [row | {"probe": name} for name, one in self.report.items() for row in one["variants"]]
+        return probe_table.records(self.report)
+
+    @property
+    def runs(self) -> list[dict[str, Any]]:
+        return []
+
+    def _shown(self) -> tuple[tables.Table, list[str]]:
+        if self.is_dry_run:
+            return [["Probe", "Cost"], *([name, dry_run.shown(one)[1][-1]] for name, one in self.report.items())], []
+        return probe_table.table(self.report), probe_table.notes(self.report)

@@ -202,6 +202,8 @@ def _curves(rows: list[Row], layout: Layout, field: str, ylabel: str) -> Figure:
 def _lengths(report: Report, layout: Layout) -> tuple[Figure, str]:
     translates = report["baseline"]["model"]["encoder_layers"] > 0
     labels = ("Source tokens", "BLEU") if translates else ("Position in the window", "Loss (nats a token)")
+    if report["chance"]:
+        labels = "Length", "Accuracy"
     figure = _variants(text.ranked(report), layout, _over_seeds("by_length"), *labels)
     for axes in figure.axes:
         axes.axvline(report["training_length"], color=_GREY, linestyle="--", linewidth=1)

@@ -29,6 +29,7 @@ from transformer_jax.training.logging.metrics import read_metrics, series
 Report = dict[str, Any]
 Row = dict[str, Any]
 
+SOLVED = 0.95  # The accuracy from which a run has solved a probe.
 _CURVE_POINTS = 50
 
 
@@ -107,6 +108,8 @@ def _row(study: Study, plan: Plan) -> Row:
     for name in study.metrics if done else ():
         scores = verdicts.sample(metric_named(name), done).scores
         row["metrics"][name] = {"mean": float(scores.mean()), "std": float(scores.std(ddof=1)) if done[1:] else None}
+    if arm.config.data.probe:  # Runs often either solve one or stay at chance, which a mean hides.
+        row["solved"] = statistics.fmean(one["scores"]["accuracy"] >= SOLVED for one in done) if done else None
     if study.tune:
         row["tuned"] = tuning.described(plan)
     return row
@@ -256,7 +259,9 @@ def summarise(design: Design, workdir: epath.Path, commands: list[str]) -> Repor
         "stall_loss": baseline.stall_loss if baseline.stall_loss < math.inf else None,
         "sentences": next((len(result["counts"]["perplexity"]) for result in done if "counts" in result), None),
         "training_length": resolved.data.max_length,
-        "training_tokens": baseline.inputs.tokens,
+        "longer_length": study.length_multiple * resolved.data.max_length,
+        "chance": baseline.inputs.chance,
+        "training_tokens": None if resolved.data.probe else baseline.inputs.tokens,
         "joined": any(result.get("joined") for result in done),
         **_provenance(done),
         "plugins": plugins_of(components_of(design)),

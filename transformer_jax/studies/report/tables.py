@@ -75,10 +75,16 @@ def costs(row: Row) -> list[str]:
 def main_table(report: Report) -> Table:
     primary = report["primary"]
     header = ["Variant", "Verdict", heading(report, primary), "Δ [95%]", "p (Holm)", "Seeds"]
+    if report["chance"]:
+        header += ["Solved", f"At length {report['longer_length']}"]
     table = [[*header, "Parameters", "FLOPs", "Time"]]
     for row in text.ranked(report):
         scores = mean(report, row, primary), formatting.difference(report, row, primary), p_value(row, primary)
-        table.append([row["name"], verdict(row), *scores, seeds(row), *costs(row)])
+        of_probe = []
+        if report["chance"]:
+            solved = MISSING if row["solved"] is None else f"{row['solved']:.0%}"
+            of_probe = [solved, mean(report, row, "accuracy_longer")]
+        table.append([row["name"], verdict(row), *scores, seeds(row), *of_probe, *costs(row)])
     return table
 
 

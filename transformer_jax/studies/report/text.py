@@ -52,6 +52,8 @@ def _translates(report: Report) -> bool:
 
 
 def _units(report: Report) -> str:
+    if report["chance"]:
+        return "examples"
     return "sentences" if _translates(report) else "blocks of the text"
 
 
@@ -79,6 +81,8 @@ def answer(report: Report) -> str:
     baseline, *variants = ranked(report)
     counts = collections.Counter(row["verdict"] for row in variants)
     said = [f"Of {counted(len(variants), 'variant')}: {', '.join(f'{n} {word}' for word, n in counts.items())}."]
+    if report["chance"]:
+        said.append(f"Chance is {report['chance']:.3f}.")
     if counts["better"]:
         best, primary = variants[0], report["primary"]
         gain = f"{report['titles'][primary]} {formatting.difference(report, best, primary)}"
@@ -300,6 +304,8 @@ def scaling_law(report: Report) -> str:
 
 def _corpus(report: Report) -> str:
     data = report["baseline"]["data"]
+    if data["probe"]:
+        return f"fresh examples of the probe {data['probe']}"
     files = [data[name] for name in data if name.startswith("train_") and data[name]]
     name = listed(files) if files else f"the corpus {data['corpus']}"
     return f"{name} ({report['training_tokens']:,} target tokens)"

@@ -41,27 +41,27 @@ _LATEX = {
 }
 
 
-def _plain_markdown(words: str) -> str:
+def plain_markdown(words: str) -> str:
     return re.sub(r"[\\`*|<>&~$]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(words.split()))
 
 
 def markdown_table(table: tables.Table, words: bool = False) -> str:
-    header, *rows = ([_plain_markdown(cell) for cell in row] for row in table)
+    header, *rows = ([plain_markdown(cell) for cell in row] for row in table)
     alignment = ["left" if words or name in ("Variant", "Verdict") else "right" for name in header]
     return tabulate(rows, header, "pipe", colalign=alignment, disable_numparse=True)
 
 
 def _markdown_section(section: tables.Section, captions: Mapping[str, str]) -> list[str]:
-    blocks = [f"## {_plain_markdown(section.heading)}", _plain_markdown(section.text)]
+    blocks = [f"## {plain_markdown(section.heading)}", plain_markdown(section.text)]
     if section.table:
         blocks.append(markdown_table(section.table, section.words))
     # A name may begin a point, where a mark such as # or 1. would begin a heading or a list.
-    points = [re.sub(r"^(\d*)([#+=.)-])", r"\1\\\2", _plain_markdown(point)) for point in section.points]
+    points = [re.sub(r"^(\d*)([#+=.)-])", r"\1\\\2", plain_markdown(point)) for point in section.points]
     blocks.append("\n".join(f"- {point}" for point in points))
     for caption, command in section.code:
         fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", command)))
-        blocks += [f"{_plain_markdown(caption)}:", f"{fence}\n{command}\n{fence}"]
-    blocks += [f"![{_plain_markdown(captions[name])}]({name}.svg)" for name in section.figures if name in captions]
+        blocks += [f"{plain_markdown(caption)}:", f"{fence}\n{command}\n{fence}"]
+    blocks += [f"![{plain_markdown(captions[name])}]({name}.svg)" for name in section.figures if name in captions]
     return list(filter(None, blocks))
 
 
@@ -70,10 +70,8 @@ def markdown(report: Report, captions: Mapping[str, str] | None = None) -> str:
     sections = tables.sections(report)
     answer, *rest = (blocks for x in sections if (blocks := _markdown_section(x, captions or {}))[1:])
     if captions:
-        answer.insert(
-            2, "Contents: " + " · ".join(f"[{_plain_markdown(x.heading)}](#{x.anchor})" for x in sections[1:])
-        )
-    return "\n\n".join([f"# {_plain_markdown(report['title'])}", *answer, *itertools.chain(*rest)]) + "\n"
+        answer.insert(2, "Contents: " + " · ".join(f"[{plain_markdown(x.heading)}](#{x.anchor})" for x in sections[1:]))
+    return "\n\n".join([f"# {plain_markdown(report['title'])}", *answer, *itertools.chain(*rest)]) + "\n"
 
 
 def _plain_latex(words: str) -> str:
@@ -153,6 +151,7 @@ def records(report: Report) -> list[dict[str, Any]]:
         | {name: row[name] for name in ("parameters", "tokens_per_second")}
         | {f"{metric}_{part}": row["metrics"].get(metric, {}).get(part) for metric, part in columns}
         | {name: row[name] for name in ("flops", "seconds", "verdict", "limit", "seeds_needed")}
+        | ({"solved": row["solved"], "chance": report["chance"]} if report["chance"] else {})
         | {"caveats": "; ".join(row.get("caveats", []))}
         | {field: row["tuned"].get(field, {}).get("chosen") for field in report["tune"]}
         | {f"compute_multiplier_{part}": value for part, value in row.get("compute_multiplier", {}).items()}

@@ -99,18 +99,18 @@ def _hardware() -> str:
     return f"{cores} of {named[1] if named else platform.machine()}"
 
 
-def _require_unchanged(job: Job, corpus: Corpus) -> None:
+def _require_unchanged(job: Job, corpus: Corpus | None) -> None:
     inputs = job.inputs
     require(
-        corpus.fingerprints(("train", "dev", inputs.split)) == inputs.texts | inputs.scored_texts
+        (not corpus or corpus.fingerprints(("train", "dev", inputs.split)) == inputs.texts | inputs.scored_texts)
         and weights_digest(load_start(job.config)[1]) == inputs.weights,
         "A file of the corpus, or the model to start from, has changed since the study read it.",
         "Run the command again.",
     )
 
 
-def _train(job: Job, folder: epath.Path, corpus: Corpus, tell: Callable[[int], None]) -> Result:
-    if read_or_nothing(folder / "config.json").get("corpus", corpus.fingerprints()) != corpus.fingerprints():
+def _train(job: Job, folder: epath.Path, corpus: Corpus | None, tell: Callable[[int], None]) -> Result:
+    if corpus and read_or_nothing(folder / "config.json").get("corpus", corpus.fingerprints()) != corpus.fingerprints():
         (folder / "checkpoints").rmtree(missing_ok=True)  # The test set has changed, and no run resumes over that.
     config = job.inputs.resolved(job.config)
     with loop.watched(_Stopwatch(folder / "speed.json", config.train.steps, tell)):
@@ -164,18 +164,18 @@ def _collected_warnings() -> Iterator[list[str]]:
         package.removeHandler(handler)
 
 
-def _scored(job: Job, folder: epath.Path, corpus: Corpus, result: Result) -> Result:
+def _scored(job: Job, folder: epath.Path, corpus: Corpus | None, result: Result) -> Result:
     decode = job.inputs.resolved(job.config).decode
     decode = dataclasses.replace(decode, bleu_tokenizer=job.inputs.bleu_tokenizer)  # type: ignore[arg-type]
     config = dataclasses.replace(job.config, decode=decode)
     if job.dev_metrics:
-        return result | {
-            "dev_scores": score_run(config, folder, corpus, "dev", job.dev_metrics, job.task_files)["scores"]
-        }
+        multiple = job.length_multiple if config.data.probe else 0
+        found = score_run(config, folder, corpus, "dev", job.dev_metrics, job.task_files, multiple)
+        return result | {"dev_scores": found["scores"]}
     if not job.scored:
         return result
     metrics, split = list(job.scored), job.inputs.split
-    found = score_run(config, folder, held_out(corpus), split, metrics, job.task_files, job.length_multiple)
+    found = score_run(config, folder, corpus and held_out(corpus), split, metrics, job.task_files, job.length_multiple)
     found["scored"] = job.scored
     return result | found | {key: result.get(key, {}) | found[key] for key in ("counts", "scores", "scored")}
 
@@ -191,7 +191,7 @@ def perform(job: Job, tell: Callable[[int], None]) -> None:
     result = {key: x for key, x in result.items() if key not in ("reason", "time")} if is_trained else {}
     code = [*result.get("code", []), *(one for one in _note_code(folder) if one not in result.get("code", []))]
     with tempfile.TemporaryDirectory() as scratch, _collected_warnings() as warnings:
-        corpus = find_corpus(job.config, scratch)
+        corpus = None if job.config.data.probe else find_corpus(job.config, scratch)
         _require_unchanged(job, corpus)
         try:
             result = _scored(job, folder, corpus, (result or _train(job, folder, corpus, tell)) | {"status": "done"})

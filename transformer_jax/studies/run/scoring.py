@@ -11,23 +11,27 @@ from etils import epath
 from transformer_jax.config import Config
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.preparation import longest_input
+from transformer_jax.data.probes import Example, Probe
 from transformer_jax.data.task_files import read_task
 from transformer_jax.data.tokenizers.tokenizer import Ids
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Handling, Translator, encode_sources
 from transformer_jax.evaluation.bleu import translation_scores
-from transformer_jax.evaluation.likelihood import score_pairs, score_texts
+from transformer_jax.evaluation.likelihood import score_answers, score_pairs, score_texts
+from transformer_jax.evaluation.probes import right_answers
 from transformer_jax.evaluation.reports import Scored, score_examples
 from transformer_jax.evaluation.statistics import metric_named
 from transformer_jax.evaluation.tasks import answer, asked
 from transformer_jax.files import write_whole
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.studies.plan.inputs import scored_pairs
+from transformer_jax.studies.spec import PREDICTION_INPUTS
 
 Pairs = list[tuple[str, str]]
 Sentences = list[dict[str, Any]]  # Each has what a metric may ask for.
 
 _LENGTH_BINS, _JOINED, _TEXT_BLOCKS, _MOST_POSITION_BINS = 5, 8, 200, 32
+_LONGER_EXAMPLES = 500
 
 
 def _joined(pairs: Pairs, lengths: list[int], beyond: int, limit: int) -> Pairs:
@@ -86,7 +90,28 @@ def _blocks(runtime: Runtime, scored: Scored) -> Sentences:
     block = ((np.cumsum(widths) - 1) * _TEXT_BLOCKS // widths.sum()).clip(0)
     weights = scored.nats, None, widths * scored.size / widths.sum()
     sums = [np.bincount(block, weight, _TEXT_BLOCKS).tolist() for weight in weights]
-    return [dict(zip(("nats", "tokens", "size"), row, strict=True)) for row in zip(*sums, strict=True)]
+    blocks = [dict(zip(("nats", "tokens", "size"), row, strict=True)) for row in zip(*sums, strict=True)]
+    if scored.predictions is None:
+        return blocks
+    return [
+        one | {"predictions": scored.predictions[block == number], "labels": scored.ids[block == number]}
+        for number, one in enumerate(blocks)
+    ]
+
+
+def _answers(runtime: Runtime, examples: list[Example]) -> Sentences:
+    """Of a probe's examples. Each answer counts as one byte."""
+    found = zip(score_answers(runtime, examples), score_answers(runtime, examples, predict=True), examples, strict=True)
+    return [
+        {
+            "nats": -scores.sum(),
+            "tokens": len(scores),
+            "size": len(scores),
+            "predictions": predictions,
+            "labels": labels[labels >= 0],
+        }
+        for scores, predictions, (_, labels) in found
+    ]
 
 
 def _loss_by_position(runtime: Runtime, texts: list[Ids], multiple: int) -> list[list[float]]:
@@ -106,7 +131,7 @@ def _loss_by_position(runtime: Runtime, texts: list[Ids], multiple: int) -> list
 def score_run(
     config: Config,
     folder: epath.Path,
-    corpus: Corpus,
+    corpus: Corpus | None,
     split: str,
     metrics: Sequence[str],
     tasks: Mapping[str, str],
@@ -114,11 +139,23 @@ def score_run(
 ) -> dict[str, Any]:
     """Of the weights that the recipe selects, which it does on the dev set alone. `config` says how to decode.
 
-    With a `length_multiple`, it also measures quality by length, and keeps the translations.
+    With a `length_multiple`, it also measures quality by length, and keeps the translations. A probe has no `corpus`.
     """
     bundle, facts = load_bundle(folder), dict[str, Any]()
     runtime = Runtime(bundle._replace(config=dataclasses.replace(bundle.config, decode=config.decode)))
-    if config.model.has_encoder:
+    counts: dict[str, Any] = {}
+    predict = any(set(metric_named(name).component.inputs) & {*PREDICTION_INPUTS} for name in metrics)
+    if corpus is None:
+        probe, length = Probe(runtime.config), runtime.config.data.max_length
+        sentences = _answers(runtime, examples := probe.examples(split))
+        counts["accuracy"] = right_answers(runtime, examples).tolist()
+        if "accuracy_longer" in metrics:
+            longer = probe.examples(split, length_multiple * length, _LONGER_EXAMPLES)
+            counts["accuracy_longer"] = right_answers(runtime, longer).tolist()
+        facts["by_length"] = [
+            [n * length, np.divide(*np.sum(x, 0))] for n, x in zip((1, length_multiple), counts.values(), strict=False)
+        ]
+    elif config.model.has_encoder:
         sentences = _sentences(runtime, pairs := scored_pairs(corpus, split))
         if length_multiple:
             write_whole(folder / "translations.txt", "".join(f"{one['hypothesis']}\n" for one in sentences))
@@ -126,14 +163,14 @@ def score_run(
             facts["signature"] = translation_scores(first, first, config.decode.bleu_tokenizer)["signature"]
     else:
         context = runtime.config.data.max_length
-        sentences = _blocks(runtime, scored := score_examples(runtime, corpus.examples(split), context, context))
+        scored = score_examples(runtime, corpus.examples(split), context, context, predict=predict)
+        sentences = _blocks(runtime, scored)
         if length_multiple:
             facts["by_length"] = _loss_by_position(runtime, scored.texts, length_multiple)
-    counts: dict[str, Any] = {}
     for name in metrics:
         if name in tasks:
             counts[name] = [[int(record["correct"]), 1] for record in answer(runtime, asked(read_task(tasks[name])))]
-        else:
+        elif name not in counts:
             counts[name] = metric_named(name).counts(sentences, dict(config.train.settings))
     scores = {name: metric_named(name)(np.sum(rows, axis=0)) for name, rows in counts.items()}
     return facts | {"split": split, "counts": counts, "scores": scores}
