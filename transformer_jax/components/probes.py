@@ -19,8 +19,10 @@ def _laid_out(context: np.ndarray, questions: np.ndarray, answers: np.ndarray, l
 
 
 @components.register("probe", "recall")
-def recall(rng: np.random.Generator, length: int, vocab_size: int, pairs: int = 0) -> Example:
+def recall(rng: np.random.Generator, length: int, vocab_size: int, training: bool, pairs: int = 0) -> Example:
     """Pairs of a key and a value, and then each key again, whose value is the answer (Arora et al. 2024).
+
+    Training also has fewer pairs. Without those, attention takes many times as long to find the solution.
 
     Args:
       pairs: 0: as many as fit, which is a third of the length, or as there are keys in half of the vocabulary.
@@ -28,7 +30,10 @@ def recall(rng: np.random.Generator, length: int, vocab_size: int, pairs: int = 
     most = min(length // 3, vocab_size // 2 - 1)
     cause = f"recall.pairs={pairs} does not suit {length} tokens and a vocabulary of {vocab_size}."
     require(most and 0 <= pairs <= most, cause, "A pair needs three tokens, and two of the vocabulary.")
-    keys = 1 + rng.choice(vocab_size // 2 - 1, pairs or most, replace=False)
+    count = pairs or most
+    if training:
+        count = rng.integers(min(2, count), count + 1)
+    keys = 1 + rng.choice(vocab_size // 2 - 1, count, replace=False)
     values, asked = rng.integers(vocab_size // 2, vocab_size, len(keys)), rng.permutation(len(keys))
     return _laid_out(np.stack([keys, values], axis=1).ravel(), keys[asked], values[asked], length)
 

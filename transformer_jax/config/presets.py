@@ -97,15 +97,15 @@ _PROBE: Preset = {
     "data": {"probe": "recall", "vocab_size": 128, "max_length": 24},
     "decode": {"start_prompts": False},
     "train": {
-        "steps": 600, "batch_tokens": 768, "optimizer": "muon", "learning_rate": 0.004, "schedule": "wsd",
+        "steps": 800, "batch_tokens": 768, "optimizer": "muon", "learning_rate": 0.004, "schedule": "wsd",
         "clip_norm": 1.0, "warmup_steps": 50, "label_smoothing": 0.0, "log_every": 50, "eval_every": 0,
-        "checkpoint_every": 500,
+        "checkpoint_every": 1000,
     },
 }
 _PROBE_SIZES: dict[str, dict[str, Any]] = {
     "recall": {
         "model.decoder_layers": 2, "model.d_model": 64, "data.vocab_size": 128, "data.max_length": 24,
-        "train.batch_tokens": 768, "train.steps": 600, "train.optimizer": "muon", "train.learning_rate": 0.004,
+        "train.batch_tokens": 768, "train.steps": 800, "train.optimizer": "muon", "train.learning_rate": 0.004,
     },
     "parity": {
         "model.decoder_layers": 1, "model.d_model": 32, "data.vocab_size": 8, "data.max_length": 40,
