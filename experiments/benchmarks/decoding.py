@@ -36,7 +36,8 @@ def t5(folder: Path, options: argparse.Namespace) -> None:
 
     def translate(engine: str) -> tuple[float, Run]:
         if engine == OURS:
-            search = ["--beam_size=4", "--length_penalty=0.6", f"--int8={options.weights == 'int8'}"]
+            search = ["--beam_size=4", "--length_penalty=0.6", "--length_offset=5", "--early_stopping=on"]
+            search += ["--split_sentences=false", f"--int8={options.weights == 'int8'}"]
             run = ours("translate", f"--model={T5}", f"--input={folder / 'input'}", *search)
         else:
             run = script("engines.py", "translate", engine, options.weights, T5, weights, folder / "input")

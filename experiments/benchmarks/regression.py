@@ -23,6 +23,7 @@ from harness import DATA
 
 HERE = Path(__file__).resolve().parents[2]
 T5 = ["--model=google-t5/t5-small", "--prefix=translate English to German: ", "--length_penalty=0.6", "--input=input"]
+T5 += ["--length_offset=5", "--split_sentences=false"]  # The same search in every release.
 COMMANDS = {
     "training": [
         *("train", "--preset=multi30k", f"--data.train_source={DATA.resolve()}/multi30k/train.en.gz"),

@@ -36,17 +36,17 @@ def _text(plan: dict[str, Any]) -> str:
     def gibibytes(size: int) -> str:
         return f"{size / 2**30:,.2f} GiB"
 
-    compiled = plan.get("compiled", False)
+    compiled, active = plan.get("compiled", False), plan["active_parameters"]
+    mark = ", estimated" if compiled else ""
     rows = [
         ("Parameters", f"{plan['parameters']:,}"),
         *((f"  {name}", f"{count:,}") for name, count in plan["parameters_by_component"].items()),
-        *[("Active for one token", f"{plan['active_parameters']:,}")]
-        * (plan["active_parameters"] < plan["parameters"]),
+        *([("Active for one token", f"{active:,}")] if active < plan["parameters"] else []),
         ("FLOPs a token", f"{plan['flops_per_token']:.3g}"),
         ("Tokens in all", f"{plan['tokens']:.3g}"),
         (f"Hours on {plan['devices']} x {plan['chip']} at {plan['utilisation']:.0%}", f"{plan['hours']:,.2f}"),
         (f"Memory a device, {'compiled' if compiled else 'estimated'}", gibibytes(plan["bytes_per_device"])),
-        *((f"  {name}{', estimated' * compiled}", gibibytes(size)) for name, size in plan["bytes_by_use"].items()),
+        *((f"  {name}{mark}", gibibytes(size)) for name, size in plan["bytes_by_use"].items()),
         ("Memory of the chip", gibibytes(plan["bytes_available"])),
     ]
     lines = [f"{name:<44}{value:>20}" for name, value in rows]

@@ -68,7 +68,7 @@ class Setting:
         try:
             return _TRUTH[text.lower()] if kind is bool else kind(text)
         except (KeyError, ValueError):
-            same = " It is the same in all layers, so it takes no pattern." * ("/" in text)
+            same = " It is the same in all layers, so it takes no pattern." if "/" in text else ""
             raise UserError(f"{name} cannot be {text!r}.", f"Give {_TYPES[kind]}.{same}") from None
 
     def by_layer(self, name: str, value: Any) -> list[Any]:

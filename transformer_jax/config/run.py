@@ -222,10 +222,6 @@ class DecodeConfig(Group):
         0, "No run of this many tokens occurs twice. 0: any may.", Affects.SCORES, inherited=True
     )
 
-    def asked_for(self, **options: Any) -> "DecodeConfig":
-        """With a caller's options."""
-        return dataclasses.replace(self, **options)
-
 
 @dataclasses.dataclass(frozen=True)
 class ParallelConfig(Group):

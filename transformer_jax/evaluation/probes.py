@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from transformer_jax.config.fields import require
 from transformer_jax.data.probes import EXAMPLES, Example, Probe
@@ -24,7 +24,8 @@ def chance(examples: Sequence[Example]) -> float:
     """The accuracy of a guess that does not look at the input: any answer, or the commonest if some are commoner."""
     answers = np.concatenate([answers[answers >= 0] for _, answers in examples])
     counts = np.unique(answers, return_counts=True)[1]
-    is_uneven = len(counts) > 1 and stats.chisquare(counts).pvalue < 1e-4
+    chi_squared = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+    is_uneven = len(counts) > 1 and special.chdtrc(len(counts) - 1, chi_squared) < 1e-4
     return float(counts.max() / counts.sum()) if is_uneven else 1 / len(counts)
 
 
@@ -46,7 +47,7 @@ def evaluate_probe(
     examples = Probe(config.override({"data.vocab_size": runtime.tokenizer.size})).examples(split, length, count)
     right, asked = right_answers(runtime, examples).sum(0)
     # Wilson's 95% interval. The answers of one example may stand or fall together, so only the examples are counted.
-    accuracy, z2 = float(right / asked), stats.norm.ppf(0.975) ** 2 / len(examples)
+    accuracy, z2 = float(right / asked), special.ndtri(0.975) ** 2 / len(examples)
     middle, spread = accuracy + z2 / 2, np.sqrt(z2 * accuracy * (1 - accuracy) + z2**2 / 4)
     low, high = (float(np.clip((middle + side * spread) / (1 + z2), 0, 1)) for side in (-1, 1))
     found = {"accuracy": accuracy, "low": low, "high": high, "chance": chance(examples)}

@@ -40,7 +40,7 @@ FAMILIES = {
 
 def _names(family: Family, config: ModelConfig) -> Iterator[tuple[Link, dict[str, tuple[int, ...]]]]:
     """Each link that this config has, with their tensors' names and the layer and the expert that each is."""
-    shapes, suffix = flatten(parameter_shapes(config)), "_1" * is_gated(config.layer(0))
+    shapes, suffix = flatten(parameter_shapes(config)), "_1" if is_gated(config.layer(0)) else ""
     for link in family.links:
         if link.ours in shapes:
             marks = [mark for mark in "ne" if f"{{{mark}}}" in link.theirs]
@@ -64,7 +64,8 @@ def _aliases(family: Family, name: str) -> list[str]:
 
 
 def find(tensors: Tensors, family: Family, name: str) -> Any:
-    for candidate in _aliases(family, name) + [family.output] * (name == family.links[0].theirs):
+    tied = [family.output] if name == family.links[0].theirs else []
+    for candidate in _aliases(family, name) + tied:
         if candidate in tensors:
             return tensors[candidate]
     raise UserError(f"The weights lack the tensor {name}.", "Download the model again, with its own config.json.")

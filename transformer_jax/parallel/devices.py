@@ -62,9 +62,8 @@ def described(devices: Sequence[Any]) -> str:
     """How many there are, and how many of them each host has."""
     hosts = collections.Counter(device.process_index for device in devices)
     each = " or ".join(map(str, sorted(set(hosts.values()))))
-    return f"{len(devices)} {devices[0].platform} devices" + f", {each} on each of {len(hosts)} hosts" * (
-        len(hosts) > 1
-    )
+    spread = f", {each} on each of {len(hosts)} hosts" if len(hosts) > 1 else ""
+    return f"{len(devices)} {devices[0].platform} devices{spread}"
 
 
 def _join_hosts(parallel: ParallelConfig) -> None:
