@@ -1,6 +1,7 @@
 """Paths that may be local or in a bucket, and files that appear whole or not at all."""
 
 import contextlib
+import fcntl
 import functools
 import glob
 import hashlib
@@ -124,6 +125,24 @@ def whole_file(path: PathLike) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def held(folder: epath.Path) -> Iterator[None]:
+    """Waits until no other process holds a local folder, and then clears away what a killed one was writing there.
+
+    Where there are no locks, writers race. That wastes work and does no harm, since files appear whole.
+    """
+    with contextlib.ExitStack() as stack:
+        if not is_remote(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                for inner in ("", "shards/", "held_out/"):
+                    for name in glob.glob(f"{inner}.*.partial", root_dir=folder):
+                        (folder / name).unlink()
+        yield
+
+
 def write_whole(path: PathLike, content: str | bytes) -> None:
     with whole_file(path) as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
@@ -169,6 +188,15 @@ def sha256(path: epath.Path) -> str:
         while block := stream.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def read_range(path: PathLike, start: int, size: int) -> bytes:
+    """From a bucket, no more than these bytes are fetched."""
+    if is_remote(place := to_path(path)):
+        return _bucket_client().cat_file(os.fspath(place), start, start + size) if size else b""
+    with place.open("rb") as stream:
+        stream.seek(start)
+        return stream.read(size)
 
 
 def local_copy(path: epath.Path) -> str:

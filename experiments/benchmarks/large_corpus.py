@@ -24,17 +24,21 @@ def write_corpus(folder: Path, pairs: int) -> None:
             )
 
 
-def pipeline_rate(cache: Path) -> float:
+def pipeline_rate(run: Path) -> float:
     """Target tokens a second in the batches of the `base` preset on eight devices, over several windows."""
     from transformer_jax.data.batching import Cursor, row_layout, training_batches
-    from transformer_jax.data.cache import open_cache
-    from transformer_jax.data.rows import rows_of
+    from transformer_jax.data.corpus import find_corpus
+    from transformer_jax.data.preparation import ensure_tokens, open_rows
     from transformer_jax.files import to_path
+    from transformer_jax.storage.description import read_description
 
-    split = open_cache(to_path(next(cache.glob("*/index.json")).parent))["train"]
+    stored = read_description(to_path(run))
+    config, tokenizer = stored.config, stored.tokenizer
+    tokens = ensure_tokens(to_path(run / "cache"), config, find_corpus(config, str(run)), tokenizer)
+    rows = open_rows(tokens.places, tokenizer, config)["train"]
     began, batches = (
         time.perf_counter(),
-        training_batches(rows_of(split, 256, 2), 0, Cursor(), 97, row_layout(97, 8, 64)),
+        training_batches(rows, 0, Cursor(), 97, row_layout(97, 8, 64)),
     )
     return sum((batch.target.segments > 0).sum() for batch, _ in itertools.islice(batches, 500)) / (
         time.perf_counter() - began
@@ -53,7 +57,7 @@ def main() -> None:
         first, second = ours(*command, "--train.steps=1"), ours(*command, "--train.steps=100")
         print(f"Preparing it, and one step: {first.seconds:.0f} s, peak memory {first.peak_bytes / 1e9:.2f} GB")
         print(f"Training on: peak memory {second.peak_bytes / 1e9:.2f} GB, JAX included")
-        print(f"Input pipeline: {pipeline_rate(folder / 'run/cache'):,.0f} target tokens/s")
+        print(f"Input pipeline: {pipeline_rate(folder / 'run'):,.0f} target tokens/s")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,19 @@ import pytest
 
 import transformer_jax
 from tests.bucket.emulator import Emulator
-from tests.helpers import TRANSLATOR, as_flags, checksums, finish, free_port, metrics, random_bundle, start, wait_until
+from tests.data.corpora import documents, write_corpus
+from tests.helpers import (
+    TRANSLATOR,
+    as_flags,
+    checksums,
+    finish,
+    free_port,
+    language,
+    metrics,
+    random_bundle,
+    start,
+    wait_until,
+)
 from transformer_jax.data.readers.reader import expand
 from transformer_jax.files import move_folder, to_path, whole_file
 from transformer_jax.loading.models import load_bundle
@@ -184,4 +196,23 @@ def test_selftest_passes_on_two_hosts(server):
         report, nothing = (finish(host)[0] for host in hosts)
     assert (
         json.loads(report)["passed"] and not nothing and not any(name.startswith("tested") for name in server.objects)
+    )
+
+
+def test_text_in_a_bucket_is_prepared_there_and_a_run_fetches_only_the_shards_that_it_reads(
+    server, tiny, tmp_path, cli
+):
+    server.put("web/a.jsonl.zst", write_corpus(tmp_path / "a.jsonl.zst", documents(900)).read_bytes())
+    flags = ["--data.shard_bytes=1000", "--data.dev_share=0.02", "--data.vocab_size=320"]
+    for text, output in [("gs://bucket/web", "gs://bucket/tokens"), (tmp_path / "a.jsonl.zst", tmp_path / "tokens")]:
+        cli("prepare", f"--data.train_text={text}", *flags, f"--output={output}")
+    asked = set()
+    server.watch = lambda method, name: asked.add(name)
+    for name, text in [("far", "gs://bucket/tokens"), ("near", tmp_path / "tokens")]:
+        transformer_jax.train(language(tiny, data__train_text=text, data__dev_text="", train__steps=5), tmp_path / name)
+    assert metrics(tmp_path / "far") == metrics(tmp_path / "near") and not any("web/" in name for name in asked)
+    assert (
+        sum(name.endswith(".shard") for name in asked)
+        == 8
+        < sum(name.endswith(".shard") for name in server.objects) / 3
     )

@@ -7,7 +7,6 @@ from tests.data.chats import END, START, chat_tokenizer
 from tests.helpers import language, write_lines, write_pairs, write_records
 from transformer_jax.config import UserError
 from transformer_jax.data.alignment import misaligned
-from transformer_jax.data.cache import open_cache
 from transformer_jax.data.corpus import find_corpus
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, pairs_to_translate
@@ -23,7 +22,7 @@ def prepared(tmp_path):
     def prepare(config, tokenizer=BYTES):
         corpus, cache = find_corpus(config, str(tmp_path)), to_path(tmp_path / "cache")
         tokenizer = tokenizer or ensure_tokenizer(cache, config, corpus, corpus.fingerprints())
-        return open_cache(ensure_tokens(cache, config, corpus, corpus.fingerprints(), tokenizer)), tokenizer
+        return ensure_tokens(cache, config, corpus, tokenizer).splits, tokenizer
 
     return prepare
 
@@ -140,7 +139,7 @@ def test_any_damaged_file_of_a_cache_is_made_again(prepared, with_pairs, tmp_pat
     config = with_pairs(train=demo_pairs("train")[:9])
     prepared(config, None)
     files = {path: path.read_bytes() for path in (tmp_path / "cache").rglob("*.*")}
-    assert {path.suffix for path in files} == {".model", ".sha256", ".json", ".tokens", ".offsets"}
+    assert {path.suffix for path in files} == {".model", ".sha256", ".shard"}
     for path, content in files.items():
         path.write_bytes(damage(content))
         prepared(config, None)

@@ -10,7 +10,7 @@ import tokenizers
 from tests.helpers import LANGUAGE_MODEL, language, write_lines, write_records
 from transformer_jax.config import UserError
 from transformer_jax.data.batching import row_layout
-from transformer_jax.data.cache import open_cache, parts_of
+from transformer_jax.data.cache import parts_of
 from transformer_jax.data.corpus import find_corpus
 from transformer_jax.data.mixture import Mixture
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
@@ -43,7 +43,7 @@ def parts(tiny, tmp_path, by_byte):
     def prepare(*files, tokenizer=by_byte, **changes):
         config = language(tiny, data__train_text=",".join(map(str, files)), data__dev_text="", **changes)
         corpus = find_corpus(config, str(tmp_path))
-        cache = open_cache(ensure_tokens(to_path(tmp_path / "cache"), config, corpus, corpus.fingerprints(), tokenizer))
+        cache = ensure_tokens(to_path(tmp_path / "cache"), config, corpus, tokenizer).splits
         return {label: rows_of(x, config.data.max_length, 0) for label, x in parts_of(cache, "train").items()}
 
     return prepare

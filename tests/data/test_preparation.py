@@ -3,7 +3,6 @@ import hashlib
 import http.server
 import threading
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +11,6 @@ from tests.helpers import TRANSLATOR, free_port, write_lines, write_pairs
 from transformer_jax.config import Config, DataConfig, UserError, preset
 from transformer_jax.config.resolving import Resolved, as_begun
 from transformer_jax.data import downloads
-from transformer_jax.data.cache import open_cache
 from transformer_jax.data.corpus import find_corpus
 from transformer_jax.data.demo import _NOUNS, _VERBS, _split_of, demo_pairs
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
@@ -33,7 +31,7 @@ def lossless(kind):
 def prepared(config, folder):
     corpus, cache = find_corpus(config, str(folder)), to_path(folder / "cache")
     tokenizer = ensure_tokenizer(cache, config, corpus, corpus.fingerprints())
-    return ensure_tokens(cache, config, corpus, corpus.fingerprints(), tokenizer)
+    return ensure_tokens(cache, config, corpus, tokenizer)
 
 
 def training_on(tiny, folder, pairs):
@@ -103,7 +101,7 @@ def test_the_share_of_unknown_tokens_and_rewritten_targets_are_told_before_train
     corpus = find_corpus(config, str(tmp_path))
     for _ in range(2):  # The second time, from the cache.
         caplog.clear()
-        ensure_tokens(to_path(tmp_path / "cache"), config, corpus, corpus.fingerprints(), stored)
+        ensure_tokens(to_path(tmp_path / "cache"), config, corpus, stored)
         # The tokens are "the", a space, the unknown one and the end.
         assert "train: 25% of the source tokens are unknown" in caplog.text and "such as Ж" in caplog.text
         assert "rewrites 1 of the first 1 targets" in caplog.text and "dev:" not in caplog.text
@@ -117,8 +115,8 @@ def test_the_first_text_version_makes_the_released_tokenizer_and_cache(tiny, tmp
         for number in (1, 2)
     )
     released = as_tokenizer((tmp_path / "cache" / "1246abc204e38a8dc01a.model").read_bytes())
-    assert released.decode(open_cache(old)["train"].target.tokens) == 'swa "Ja, 20 m2" Maji'
-    assert open_cache(new)["train"].target.count == 2
+    assert released.decode(old.splits["train"].target.tokens) == 'swa "Ja, 20 m2" Maji'
+    assert new.splits["train"].target.count == 2
 
 
 def test_a_stored_config_without_a_text_version_keeps_the_first_and_a_new_one_takes_the_latest():
@@ -134,25 +132,19 @@ def test_characters_are_one_token_each():
 def test_empty_and_overlong_pairs_are_dropped_whole_and_counted(tiny, tmp_path, caplog):
     good = demo_pairs("train")[:30] + demo_pairs("dev")[:2]
     config = training_on(tiny, tmp_path, [("", "x"), ("the cat", " "), ("cat " * 40, "Katze"), *good])
-    splits = open_cache(prepared(config, tmp_path))
+    splits = prepared(config, tmp_path).splits
     log_summary(splits, 32)
     assert splits["train"].source.count == splits["train"].target.count == 30
     assert "kept 30 pairs; dropped 2 with an empty side and 1 longer than 32" in caplog.text
     assert "2 pairs of train also occur in the dev or test set" in caplog.text and "misaligned" not in caplog.text
 
 
-def test_the_cache_is_rebuilt_when_the_corpus_or_tokenizer_changes_or_it_is_cut(tiny, tmp_path):
+def test_the_tokens_are_made_again_when_the_corpus_or_the_tokenizer_changes(tiny, tmp_path):
     config = training_on(tiny, tmp_path, demo_pairs("train")[:30])
-    first = prepared(config, tmp_path)
-    tokens = np.array(open_cache(first)["train"].target.tokens)
-    (first / "train_target.tokens").write_bytes(b"")
-    assert prepared(config, tmp_path) == first
-    np.testing.assert_array_equal(open_cache(first)["train"].target.tokens, tokens)
-    assert prepared(config.override({"data.vocab_size": 200}), tmp_path) != first
-    assert (
-        open_cache(prepared(training_on(tiny, tmp_path, demo_pairs("train")[:31]), tmp_path))["train"].target.count
-        == 31
-    )
+    first = prepared(config, tmp_path).places["train"].shards
+    assert prepared(config, tmp_path).places["train"].shards == first
+    assert prepared(config.override({"data.vocab_size": 200}), tmp_path).places["train"].shards != first
+    assert prepared(training_on(tiny, tmp_path, demo_pairs("train")[:31]), tmp_path).splits["train"].target.count == 31
 
 
 def test_the_demos_test_clauses_are_never_trained_on():

@@ -18,7 +18,7 @@ from tests.helpers import piped, write_lines
 from transformer_jax.config import DataConfig, UserError
 from transformer_jax.data.readers import text as reading
 from transformer_jax.data.readers.formats import check_options, open_records
-from transformer_jax.data.readers.reader import Reader, _parts, expand, expand_parts
+from transformer_jax.data.readers.reader import Reader, expand, expand_parts, in_parts
 from transformer_jax.files import read_json
 
 PAIRS = [('"Stop", he said; twice', "„Halt“, sagte er"), ("a café", 'ein "Café'), ("big shoes", "große Schuhe")]
@@ -213,8 +213,8 @@ def test_deep_nesting_in_a_models_file_is_refused(tmp_path):
 
 @given(st.lists(st.text("a \n", max_size=12)))
 def test_a_document_is_cut_alike_however_its_blocks_fall(blocks):
-    whole, parts = "".join(blocks), list(_parts(blocks, 3))
-    assert parts == list(_parts([whole], 3))
+    whole, parts = "".join(blocks), list(in_parts(blocks, 3))
+    assert parts == list(in_parts([whole], 3))
     assert "".join(parts).rstrip("\n") == (whole.rstrip("\n") if whole.strip() else "")
 
 

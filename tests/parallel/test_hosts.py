@@ -1,13 +1,26 @@
 """Real processes on 127.0.0.1."""
 
 import json
+import re
 import signal
 
 import numpy as np
 import pytest
 
 import transformer_jax
-from tests.helpers import TRANSLATOR, as_flags, finish, free_port, metrics, start, steps_saved, wait_until, write_pairs
+from tests.data.corpora import documents, stored, write_corpus
+from tests.helpers import (
+    TRANSLATOR,
+    as_flags,
+    finish,
+    free_port,
+    language,
+    metrics,
+    start,
+    steps_saved,
+    wait_until,
+    write_pairs,
+)
 from transformer_jax.data.demo import demo_pairs
 
 
@@ -52,6 +65,20 @@ def test_a_run_moves_between_one_device_hosts_a_mesh_and_pmap_and_a_signal_stops
     transformer_jax.train(config.override({"train.steps": stop + 6}), tmp_path / "plain")
     np.testing.assert_allclose(metrics(run), metrics(tmp_path / "plain"), rtol=2e-3)
     assert len({tokens for _, tokens in metrics(run, "dev_tokens")}) == 1  # All 13 dev pairs, and each once.
+
+
+@pytest.mark.slow
+def test_two_hosts_share_the_making_of_shards_and_train_with_the_losses_of_one(tiny, tmp_path, two_hosts):
+    text = write_corpus(tmp_path / "a.jsonl.zst", documents(3000))
+    changes = {"data__dev_text": "", "data__dev_share": 0.02, "data__shard_bytes": 500, "train__batch_tokens": 512}
+    config = language(tiny, data__train_text=text, **changes)
+    told = [finish(host)[1] for host in two_hosts("train", f"--workdir={tmp_path / 'two'}", *as_flags(config))]
+    shares = np.array(re.findall(r"The hosts made (\d+), (\d+) shards", told[0]), int).sum(0)
+    assert shares.sum() == len(list(tmp_path.glob("two/cache/shards/*"))) - 1 > 8 and shares.min() > 0.4 * shares.sum()
+    transformer_jax.train(config, tmp_path / "one")
+    assert stored(tmp_path / "one/cache") == stored(tmp_path / "two/cache")
+    for name in ("loss", "dev_loss"):
+        np.testing.assert_allclose(metrics(tmp_path / "two", name), metrics(tmp_path / "one", name), rtol=1e-4)
 
 
 @pytest.mark.slow

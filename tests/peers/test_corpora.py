@@ -10,7 +10,6 @@ import pytest
 import transformer_jax
 from tests.helpers import metrics, write_pairs
 from transformer_jax.config import preset
-from transformer_jax.data.cache import open_cache
 from transformer_jax.data.corpus import find_corpus
 from transformer_jax.data.downloads import DOWNLOADS
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens
@@ -32,7 +31,7 @@ def test_multi30k_keeps_its_pairs_and_fills_its_rows(tmp_path):
     config, cache = preset("multi30k"), to_path(tmp_path)
     corpus = find_corpus(config, str(tmp_path))
     tokenizer = ensure_tokenizer(cache, config, corpus, corpus.fingerprints())
-    train = open_cache(ensure_tokens(cache, config, corpus, corpus.fingerprints(), tokenizer))["train"]
+    train = ensure_tokens(cache, config, corpus, tokenizer).splits["train"]
     rows = rows_of(train, config.data.max_length, tokenizer.start_id)
     source, target, _ = rows.fill(rows.plan(0, 0, 0))
     assert train.counts["kept"] >= 28_995 and min((source.segments > 0).mean(), (target.segments > 0).mean()) >= 0.9

@@ -19,6 +19,7 @@ from transformer_jax.errors import Failed, Stopped, UserError, explained, out_of
 
 COMMANDS = (
     "train",
+    "prepare",
     "translate",
     "generate",
     "score",

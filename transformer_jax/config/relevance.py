@@ -30,6 +30,12 @@ def idle_settings(config: Config) -> dict[str, str]:
         used = ("data.probe", "data.vocab_size", "data.max_length", "data.corpus", "data.text_version")
         unused = [name for name, field in FIELDS.items() if name.startswith("data.") and not field.local]
         idle |= {name: "a probe reads no text" for name in unused if name not in used}
+    if config.model.has_encoder:
+        idle["data.dev_share"] = "it is for language models"
+    elif config.data.dev_text or config.data.corpus != "files":
+        idle["data.dev_share"] = "a dev set is given"
+    if config.data.text_version < 3:
+        idle |= dict.fromkeys(["data.dev_share", "data.seed", "data.shard_bytes"], "this work began before shards")
     if config.data.tokenizer_from:
         idle |= dict.fromkeys(["data.tokenizer", "data.vocab_size"], "data.tokenizer_from gives the tokenizer")
     if config.data.tokenizer_from or config.train.init_from or not config.model.has_encoder:

@@ -29,7 +29,7 @@ class DataConfig(Group):
 
     flag_prefix = "data."
 
-    corpus: Literal["files", "demo", "multi30k", "multi30k-tokenized", "shakespeare", "sotu"] = setting(
+    corpus: Literal["files", "demo", "multi30k", "multi30k-tokenized", "shakespeare", "sotu", "novels"] = setting(
         "files", "A named corpus. Files named by flags replace it as a whole. demo is synthetic."
     )
     dir: str = _incidental("", "Where the named corpus lies, or is downloaded to.", local=True)
@@ -40,7 +40,9 @@ class DataConfig(Group):
     dev_target: str = _file("dev", "Their translations.")
     test_source: str = _file("test", "Test sentences, on which a study is scored. What occurs there is not trained on.")
     test_target: str = _file("test", "Their translations.")
-    train_text: str = _file("train", "Training text of a language model: files, folders, token files or answers.")
+    train_text: str = _file(
+        "train", "Training text of a language model: text, token files, answers or a prepared folder."
+    )
     dev_text: str = _file("dev", "Dev text of a language model.")
     test_text: str = _file("test", "Test text, on which a study is scored. What occurs there is not trained on.")
     source_column: str = setting("", "Name or number (from 1) of a table's source column.")
@@ -83,6 +85,13 @@ class DataConfig(Group):
     probe: str = setting(
         "", "A synthetic task to train on in place of text: recall, parity, copy, hops, or a plugin's."
     )
+    dev_share: float = setting(
+        0.001, "Of a language model's documents, held out as the dev set if none is given.", high=0.5, shared=True
+    )
+    seed: int = setting(
+        0, "Decides the order of a large corpus's shards, and so which a short run reads.", high=2**31 - 1
+    )
+    shard_bytes: int = setting(1 << 22, "About how much text a shard holds.", low=256, high=1 << 27)
 
     @property
     def shares(self) -> list[float]:

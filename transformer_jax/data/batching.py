@@ -8,6 +8,7 @@ import numpy as np
 
 from transformer_jax.data.readers.reader import groups
 from transformer_jax.data.rows import Batch, Plan, Rows
+from transformer_jax.data.shards.stream import ShardedRows
 from transformer_jax.model.inputs import Sequences
 
 T = TypeVar("T")
@@ -41,14 +42,14 @@ def laid_out(source: Sequences | None, target: Sequences, labels: np.ndarray, la
     return Batch(source and shaped(source), shaped(target), labels.reshape(*layout.shape, -1), layout)
 
 
-def _build(rows: Rows, plans: list[Plan], layout: np.ndarray) -> Batch:
+def _build(rows: Rows | ShardedRows, plans: list[Plan], layout: np.ndarray) -> Batch:
     return laid_out(*rows.fill([plans[row] if row < len(plans) else [] for row in layout.flat]), layout)
 
 
 class RowStream:
     """The plans of rows without end, from a cursor on."""
 
-    def __init__(self, rows: Rows, seed: int, cursor: Cursor) -> None:
+    def __init__(self, rows: Rows | ShardedRows, seed: int, cursor: Cursor) -> None:
         self._rows, self._seed, self.cursor = rows, seed, cursor
         self._plans = rows.plan(seed, cursor.epoch, cursor.window)
 
@@ -66,7 +67,7 @@ class RowStream:
 
 
 def training_batches(
-    rows: Rows, seed: int, cursor: Cursor, batch_rows: int, layout: np.ndarray
+    rows: Rows | ShardedRows, seed: int, cursor: Cursor, batch_rows: int, layout: np.ndarray
 ) -> Iterator[tuple[Batch, Cursor]]:
     """Batches without end from `cursor` on, each with the cursor after it. `layout` is this host's part."""
     stream = RowStream(rows, seed, cursor)

@@ -1,28 +1,38 @@
 """From a config to the files of its train, dev and test splits."""
 
+import collections
 import dataclasses
 import hashlib
+import itertools
+import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from transformer_jax.config import Config, DataConfig
 from transformer_jax.config.fields import require
 from transformer_jax.config.run import FILE_FIELDS
-from transformer_jax.data import earlier_formats
+from transformer_jax.data import earlier_formats, held_out_files
 from transformer_jax.data.answer_files import exchanges, has_answers
 from transformer_jax.data.answers import Exchange
 from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.downloads import fetch
 from transformer_jax.data.halves import half_of, half_of_file
 from transformer_jax.data.readers.formats import check_options, columns_for, kind_of
-from transformer_jax.data.readers.reader import Reader, expand_parts, labels_of
+from transformer_jax.data.readers.hub_files import fetched, is_on_hub
+from transformer_jax.data.readers.reader import PREPARED, Reader, expand_parts, labels_of
 from transformer_jax.data.readers.text import is_stream, read_bytes, read_text
+from transformer_jax.data.shards.plan import FEW_SHARDS, FIRST_WINDOW, Source, describe, source_of, text_sources
+from transformer_jax.data.shards.prepared import READING, Prepared, as_prepared, read_prepared
 from transformer_jax.data.token_files import TokenFile, is_token_file
 from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import sha256, to_path, whole_file, write_whole
 
 SPLITS = ("train", "dev", "test")
+MIXED_REMEDY = "List them as parts of a mixture, and give each a share with --data.weights."
+_MOST_LOOKED_INTO = 64
+_Listed = dict[str, list[tuple[str, list[str]]]]  # By field, each path or glob with its files.
 # What a language model learns from: a document in consecutive parts, a question with its answer, or a file of ids.
 Example = Iterable[str] | Exchange | TokenFile
 
@@ -30,13 +40,17 @@ Example = Iterable[str] | Exchange | TokenFile
 def holds_answers(name: str, options: DataConfig) -> bool:
     if is_token_file(name):
         return False
+    if name.endswith(held_out_files.SUFFIX):
+        return isinstance(next(held_out_files.read_held_out(name), None), Exchange)
     return (earlier_formats.has_answers if earlier_formats.apply_to(options) else has_answers)(name, options)
 
 
 def examples(reader: Reader, names: list[str]) -> Iterator[Example]:
     options, is_earlier = reader.options, earlier_formats.apply_to(reader.options)
-    for name in names:
-        if is_token_file(name):
+    for name in map(fetched, names):
+        if name.endswith(held_out_files.SUFFIX):
+            yield from held_out_files.read_held_out(name)
+        elif is_token_file(name):
             yield earlier_formats.EarlierTokenFile(name) if is_earlier else TokenFile(name)
         elif holds_answers(name, options):
             yield from earlier_formats.exchanges(name, options) if is_earlier else exchanges(name, options, reader.told)
@@ -51,9 +65,8 @@ def texts_of(given: Iterable[Example]) -> Iterator[str]:
             yield from example.texts if isinstance(example, Exchange) else example
 
 
-def with_tails(document: Iterable[str]) -> Iterator[tuple[str, str]]:
+def with_tails(document: Iterable[str], tail: str = "") -> Iterator[tuple[str, str]]:
     """Each part of a document after the last characters of the part before it, for `encode_parts`."""
-    tail = ""
     for part in document:
         yield tail, part
         tail = part[-2:]
@@ -76,12 +89,38 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """In a mixture, `parts` has the text files of each split by the label of their part."""
+    """The files of each split.
+
+    Attributes:
+      parts: in a mixture, the text files of each split by the label of their part.
+      dev_half: if it is given, the dev set is only its first (0) or its second (1) half.
+      listed: each path or glob of the training set, with what its shards are made from. Earlier formats have none.
+      prepared: the prepared folders among those.
+      dev_share: of the training documents, which are held out since no dev set was given.
+    """
 
     splits: dict[str, Split]
     reader: Reader
     parts: dict[str, dict[str, list[str]]] = dataclasses.field(default_factory=dict)
-    dev_half: int | None = None  # If it is given, the dev set is only its first (0) or its second (1) half.
+    dev_half: int | None = None
+    listed: list[tuple[str, list[Source]]] = dataclasses.field(default_factory=list)
+    prepared: list[Prepared] = dataclasses.field(default_factory=list)
+    dev_share: float = 0.0
+
+    @property
+    def sources(self) -> dict[str, list[Source]]:
+        """Of the training set, by the name of each part."""
+        if "train" in self.parts and self.listed:
+            return {f"train.{label}": own for label, (_, own) in zip(self.parts["train"], self.listed, strict=True)}
+        return {"train": [source for _, own in self.listed for source in own]} if self.listed else {}
+
+    @property
+    def is_large(self) -> bool:
+        return any(sum(source.pieces for source in own) > FEW_SHARDS for own in self.sources.values())
+
+    @property
+    def part_sizes(self) -> list[object]:
+        return [(split, label, len(names)) for split, own in self.parts.items() for label, names in own.items()]
 
     def pairs(self, split: str) -> Iterator[tuple[str, str]]:
         pairs = self.reader.pairs(self.splits[split].source, self.splits[split].target)
@@ -108,14 +147,34 @@ class Corpus:
     def files_with_answers(self, names: list[str]) -> list[str]:
         return [name for name in names if holds_answers(name, self.reader.options)]
 
+    def has_only_answers(self, names: list[str]) -> bool:
+        """Or else none, since one part cannot have both."""
+        with_answers = self.files_with_answers(names)
+        if with_answers and (plain := [name for name in names if name not in with_answers]):
+            raise UserError(f"{with_answers[0]} has questions and answers, and {plain[0]} plain text.", MIXED_REMEDY)
+        return bool(with_answers)
+
+    def _digests(self, split: str, side: str) -> list[str]:
+        if split != "train" or not self.listed:
+            return [sha256(to_path(name)) for name in getattr(self.splits[split], side)]
+        sources = [source for _, own in self.listed for source in own]
+        digests = [file.digest for one in sources for file in (one.targets if side == "target" else one.files)]
+        if self.prepared or sum(source.shards for source in sources) > FIRST_WINDOW:  # The cuts decide the batches.
+            digests += [str([(len(source.files), source.shards) for source in sources])]
+        for one in self.prepared:  # No setting of the run says these.
+            digests += [one.tokenizer.fingerprint(), str([one.settings[name] for name in READING]), str(one.dev_share)]
+        return digests
+
     def fingerprints(self, splits: tuple[str, ...] = ()) -> dict[str, str]:
         """A hash of the content behind each file field. Paths play no part, so a corpus may move.
+
+        The files of a large training set are only sampled. Its shards have hashes of their own.
 
         By default, of the splits that a run depends on. The test set is one if its examples are left out of training.
         """
         splits = splits or (("train", "dev") if self.reader.options.keep_overlap else SPLITS)
         return {
-            f"data.{split}_{side}": hashlib.sha256("".join(sha256(to_path(n)) for n in names).encode()).hexdigest()
+            f"data.{split}_{side}": hashlib.sha256("".join(self._digests(split, side)).encode()).hexdigest()
             for split in splits
             if split in self.splits
             for side, names in self.splits[split]._asdict().items()
@@ -135,7 +194,7 @@ def _named(corpus: str, directory: str, scratch: str) -> dict[str, list[str]]:
         text = "".join(read_text(fetch(corpus, directory)[0]))
         cut = len(text) * 9 // 10  # By convention, the last tenth is the dev set.
         texts = {"train_text": text[:cut], "dev_text": text[cut:]}
-    elif corpus == "sotu":
+    elif corpus in ("sotu", "novels"):
         names = fetch(corpus, directory)
         return {f"{split}_text": [name for name in names if to_path(name).parent.name == split] for split in SPLITS}
     else:
@@ -147,16 +206,14 @@ def _named(corpus: str, directory: str, scratch: str) -> dict[str, list[str]]:
 
 def _rereadable(name: str, copy: str) -> str:
     """A pipe can be read once, and training reads its corpus several times."""
-    if not is_stream(name):
+    if is_on_hub(name) or not is_stream(name):
         return name
     with whole_file(copy) as stream:
         stream.writelines(read_bytes(name))
     return copy
 
 
-def _parts(
-    data: DataConfig, listed: dict[str, list[tuple[str, list[str]]]], files: dict[str, list[str]]
-) -> dict[str, dict[str, list[str]]]:
+def _parts(data: DataConfig, listed: _Listed) -> dict[str, dict[str, list[str]]]:
     if not data.weights:
         return {}
     specs = [spec for spec, _ in listed.get("train_text", [])]
@@ -165,45 +222,77 @@ def _parts(
         f"data.weights has {len(data.shares)} numbers, and data.train_text {len(specs)} parts: {', '.join(specs)}",
         "Give one for each comma-separated file, glob or folder. In --vary, join those of one mixture as in 3:1,1:1.",
     )
-    parts = {}
-    for split in [split for split in ("train", "dev") if len(listed.get(f"{split}_text", [])) > 1]:
-        own, names = listed[f"{split}_text"], iter(files[f"{split}_text"])
-        labels = labels_of([spec for spec, _ in own])
-        parts[split] = {label: [next(names) for _ in part[1]] for label, part in zip(labels, own, strict=True)}
-    return parts
+    return {
+        split: dict(zip(labels_of([spec for spec, _ in own]), [names for _, names in own], strict=True))
+        for split in ("train", "dev")
+        if len(own := listed.get(f"{split}_text", [])) > 1
+    }
 
 
-def find_corpus(config: Config, scratch: str) -> Corpus:
-    """Finds, downloads or generates the files. Any that it makes go in the folder `scratch`."""
-    data = config.data
-    listed = {
-        f: expand_parts(spec, f.endswith("_text"), data.text_version) for f in FILE_FIELDS if (spec := getattr(data, f))
-    }
-    named = {field: [name for _, names in parts for name in names] for field, parts in listed.items()}
-    files = {
-        field: [_rereadable(name, f"{scratch}/{field}.{number}") for number, name in enumerate(names)]
-        for field, names in named.items()
-    }
+def _listed(data: DataConfig, scratch: str) -> _Listed:
+    """A prepared folder is still the name of its description, and a training text on the hub is not yet fetched."""
+    listed, copies = {}, (f"{scratch}/piped.{number}" for number in itertools.count())
+    for field in [field for field in FILE_FIELDS if getattr(data, field)]:
+        parts = expand_parts(getattr(data, field), field.endswith("_text"), data.text_version, as_stored=True)
+        if field != "train_text":
+            parts = [(spec, [*map(fetched, names)]) for spec, names in parts]
+        listed[field] = [(spec, [_rereadable(name, next(copies)) for name in names]) for spec, names in parts]
     if data.corpus != "files":
-        replaced = {field.partition("_")[0] for field in files}
+        replaced = {field.partition("_")[0] for field in listed}
         own = _named(data.corpus, data.dir, scratch)
-        files |= {field: names for field, names in own.items() if field.partition("_")[0] not in replaced}
+        listed |= {x: [(data.corpus, names)] for x, names in own.items() if x.partition("_")[0] not in replaced}
+    return listed
 
-    translates = config.model.has_encoder
-    wanted = "--data.train_source and --data.train_target" if translates else "--data.train_text"
-    for field in files:
-        if field.endswith("_text") == translates:
-            given = f"data.{field}" if field in named else f"data.corpus={data.corpus}"
-            raise UserError(
-                f"{given} does not suit a model with model.encoder_layers={config.model.encoder_layers}.",
-                f"Use {wanted}, or another preset: a language model has no encoder layers, and a translator has some.",
-            )
-    splits = {split: Split(*(files.get(f"{split}_{side}", []) for side in Split._fields)) for split in SPLITS}
-    if not any(splits["train"]):
-        raise UserError("There is nothing to train on.", f"Give {wanted}, or try --preset=demo.")
+
+def _prepared_in(spec: str, names: list[str]) -> list[Prepared]:
+    found = [read_prepared(os.path.dirname(name)) for name in names if os.path.basename(name) == PREPARED]
+    cause = f"{spec} has prepared folders and other files."
+    require(len(found) in (0, len(names)), cause, "List them apart, with commas between.")
+    return found
+
+
+def _without_folders(listed: _Listed) -> tuple[_Listed, list[Prepared], dict[int, list[Source]]]:
+    """With the files that prepared folders stand for. The sources go by the place of their part in the training set."""
+    files: _Listed = collections.defaultdict(list)
+    folders, sources = list[Prepared](), dict[int, list[Source]]()
+    for field, parts in listed.items():
+        for spec, names in parts:
+            if not (found := _prepared_in(spec, names)):
+                files[field].append((spec, names))
+            elif not field.startswith("train"):
+                files[field] += [part for one in found for part in one.copies(field)]
+            else:
+                is_alone = len(parts) == len(found) == 1
+                cause = f"data.{field} cannot be {spec}, which was prepared for another kind of model or is not alone."
+                suits = all(one.translates == (field == "train_source") for one in found) and field != "train_target"
+                suits = suits and (field == "train_text" or (is_alone and "train_target" not in listed))
+                require(suits, cause, "Give text as --data.train_text, and pairs as --data.train_source by itself.")
+                joined = [source for one in found for _, own in one.sources for source in own]
+                for label, own in found[0].sources if is_alone else [(spec, joined)]:
+                    sources[len(files[field])] = own
+                    files[field].append((label, [file.name for source in own for file in source.files]))
+                if targets := [file.name for source in joined for file in source.targets]:
+                    files["train_target"].append((spec, targets))
+                folders += found
+    given = {field.partition("_")[0] for field in listed}
+    for one, field in itertools.product(folders, FILE_FIELDS):
+        if field.partition("_")[0] not in given and (parts := one.copies(field)):
+            files[field] += parts if len(folders) == 1 else [(one.folder, [x for _, own in parts for x in own])]
+    return dict(files), folders, sources
+
+
+def _to_look_into(names: list[str]) -> list[str]:
+    """All of a few files. Of many, or of those on the hub, the first with each suffix."""
+    if len(names) <= _MOST_LOOKED_INTO and not any(map(is_on_hub, names)):
+        return names
+    suffixes = {tuple(re.findall(r"\.[a-z]\w*", os.path.basename(name).lower())[-2:]): name for name in names[::-1]}
+    return [fetched(name) for name in suffixes.values()]
+
+
+def _check(splits: dict[str, Split], data: DataConfig) -> None:
     sources = [name for split in splits.values() for name in split.source]
     targets = [name for split in splits.values() for name in split.target or split.source]
-    texts = [name for split in splits.values() for name in split.text if not is_token_file(name)]
+    texts = [name for split in splits.values() for name in _to_look_into(split.text) if not is_token_file(name)]
     check_options(data, sources, targets, texts)
     columns = columns_for(data, "source", "target")
     for name, split in splits.items():
@@ -215,5 +304,54 @@ def find_corpus(config: Config, scratch: str) -> Corpus:
                 f"Give --data.{name}_target too, or a table. If tabs part the two sides, name them with "
                 "--data.source_column=1 and --data.target_column=2.",
             )
+
+
+def _with_sources(corpus: Corpus, listed: _Listed, known: dict[int, list[Source]]) -> Corpus:
+    """`known` are the sources of the parts that are prepared."""
+    size, train = corpus.reader.options.shard_bytes, corpus.splits["train"]
+    if train.source and not known:
+        files = describe(train.source + train.target, size)
+        known = {0: [source_of([files[x] for x in train.source], [files[x] for x in train.target], size)]}
+    if train.source:
+        return dataclasses.replace(corpus, listed=[("train", known[0])])
+    parts = list(enumerate(listed["train_text"]))
+    files = describe([name for number, (_, names) in parts if number not in known for name in names], size)
+    found = [
+        (
+            spec,
+            known.get(n)
+            or text_sources(map(files.__getitem__, own), size, corpus.has_only_answers(_to_look_into(own))),
+        )
+        for n, (spec, own) in parts
+    ]
+    corpus = dataclasses.replace(corpus, listed=found)
+    for sources in corpus.sources.values():
+        kinds = {source.has_answers: source.files[0].name for source in sources[::-1]}
+        if len(kinds) > 1:
+            raise UserError(f"{kinds[True]} has questions and answers, and {kinds[False]} plain text.", MIXED_REMEDY)
+    return corpus
+
+
+def find_corpus(config: Config, scratch: str) -> Corpus:
+    """Finds, downloads or generates the files. Any that it makes go in the folder `scratch`."""
+    given = _listed(config.data, scratch)
+    listed, prepared, known = _without_folders(given)
+    data, translates = as_prepared(config.data, prepared), config.model.has_encoder
+    files = {field: [name for _, names in parts for name in names] for field, parts in listed.items()}
+    wanted = "--data.train_source and --data.train_target" if translates else "--data.train_text"
+    for field in files:
+        if field.endswith("_text") == translates:
+            flag = f"data.{field}" if getattr(data, field) else f"data.corpus={data.corpus}"
+            raise UserError(
+                f"{flag} does not suit a model with model.encoder_layers={config.model.encoder_layers}.",
+                f"Use {wanted}, or another preset: a language model has no encoder layers, and a translator has some.",
+            )
+    splits = {split: Split(*(files.get(f"{split}_{side}", []) for side in Split._fields)) for split in SPLITS}
+    if not any(splits["train"]):
+        raise UserError("There is nothing to train on.", f"Give {wanted}, or try --preset=demo.")
+    if not prepared:  # Otherwise `prepare` has checked them, and the text may be gone.
+        _check(splits, data)
     present = {name: split for name, split in splits.items() if any(split)}
-    return Corpus(present, Reader(data), _parts(data, listed, files), 0 if data.halve_dev else None)
+    share = 0 if any(field.startswith("dev") for field in given) else max([0, *(one.dev_share for one in prepared)])
+    corpus = Corpus(present, Reader(data), _parts(data, listed), 0 if data.halve_dev else None, [], prepared, share)
+    return corpus if earlier_formats.apply_to(data) else _with_sources(corpus, listed, known)

@@ -12,14 +12,19 @@ from transformer_jax.files import cache_home, is_remote, to_path
 
 class Download(NamedTuple):
     folder: str  # Under TRANSFORMER_JAX_DATA.
-    url: str
+    url: str  # Empty if the files were derived from others, and cannot be downloaded.
     checksums: dict[str, str]  # SHA-256, by file name. A folder in the name is ours, and no part of the URL.
 
 
 _MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1"
 _CHAR_RNN = "https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e"
 _SOTU = "https://raw.githubusercontent.com/stdlib-js/datasets-sotu/3fe128bad40ad366f8696b7ca25f825ca36869ef"
-_SOTU_SUMS = pathlib.Path(__file__).with_name("sotu.sha256").read_text("utf-8").split()
+
+
+def _checksums(corpus: str) -> dict[str, str]:
+    words = pathlib.Path(__file__).with_name(f"{corpus}.sha256").read_text("utf-8").split()
+    return dict(zip(words[1::2], words[::2], strict=True))
+
 
 DOWNLOADS = {
     # Elliott, Frank, Sima'an and Specia 2016. For non-commercial research and education.
@@ -54,7 +59,9 @@ DOWNLOADS = {
         {"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"},
     ),
     # The State of the Union addresses of 1790 to 2021, in the public domain. Dev and test have every twentieth year.
-    "sotu": Download("sotu", f"{_SOTU}/data/", dict(zip(_SOTU_SUMS[1::2], _SOTU_SUMS[::2], strict=True))),
+    "sotu": Download("sotu", f"{_SOTU}/data/", _checksums("sotu")),
+    # 99 novels of the English Novel Corpus (ELTeC-eng), edited by Lou Burnard. The texts are in the public domain.
+    "novels": Download("novels", "", _checksums("novels")),
 }
 
 
@@ -73,6 +80,9 @@ def fetch(corpus: str, directory: str) -> list[str]:
     missing = [name for name in download.checksums if not _present(folder, name)]
     listed = ", ".join(missing[:6]) + (f" and {len(missing) - 6} more" if len(missing) > 6 else "")
     remedy = f"Put {listed} from {download.url} into {folder}, or name their folder with --data.dir."
+    if missing and not download.url:
+        remedy = "Name the folder that has it with --data.dir. docs/large-corpora.md says how its files are made."
+        raise UserError(f"{folder} lacks {listed} of {corpus}, which has no download.", remedy)
     if missing and is_remote(folder):
         raise UserError(f"{folder} lacks files of {corpus}.", remedy)
     for name in missing:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from transformer_jax.config import Config
 from transformer_jax.data.batching import Cursor, RowStream, laid_out, training_batches
 from transformer_jax.data.rows import Batch, Plan, Rows
+from transformer_jax.data.shards.stream import ShardedRows
 from transformer_jax.model.inputs import Sequences
 
 logger = logging.getLogger(__name__)
@@ -18,15 +19,15 @@ logger = logging.getLogger(__name__)
 class Mixture:
     """`parts` are by label. A run's place in it is a cursor for each, and then the tokens that each has given."""
 
-    parts: dict[str, Rows]
+    parts: Mapping[str, Rows | ShardedRows]
     shares: list[float]
 
     def log_passes(self, config: Config) -> None:
         samples = [(rows, rows.plan(0, 0, 0)) for rows in self.parts.values()]
-        fills = [rows.tokens_in(plans) / len(plans) for rows, plans in samples]
+        fills = [rows.tokens_in(plans) / len(plans) if plans else rows.length for rows, plans in samples]
         tokens = config.train.steps * config.batch_rows / sum(np.divide(self.shares, fills))
         for (label, rows), share in zip(self.parts.items(), self.shares, strict=True):
-            passes = f"{share * tokens / len(rows.target.tokens):,.2f} passes over it"
+            passes = f"{share * tokens / rows.tokens:,.2f} passes over it"
             logger.info(f"{label or 'The training set'} gives {share:.1%} of the tokens, in {passes}.")
 
     def batches(

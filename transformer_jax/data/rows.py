@@ -58,6 +58,10 @@ class Rows(abc.ABC):
     start_id: int
 
     @property
+    def tokens(self) -> int:
+        return len(self.target.tokens)
+
+    @property
     @abc.abstractmethod
     def windows(self) -> int:
         """How many an epoch has."""

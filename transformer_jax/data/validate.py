@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _CHECK_LINES = "Check that line N of one side translates line N of the other."
 
 def _lengths(splits: dict[str, TokenizedSplit]) -> dict[str, Lengths]:
     return {
-        name: (np.diff(split.source.offsets), np.diff(split.target.offsets))
+        name: split.lengths or (np.diff(split.source.offsets), np.diff(split.target.offsets))
         for name, split in splits.items()
         if split.source and not split.has_answers
     }
@@ -42,6 +43,16 @@ def require_aligned(splits: dict[str, TokenizedSplit], corpus: Corpus, tokenizer
         )
 
 
+def require_examples(name: str, counts: Mapping[str, int], config: Config) -> None:
+    require(
+        counts["kept"] or not config.model.has_encoder,
+        f"No {name} pair is left: {counts['empty']} have an empty side, and {counts['long']} a side longer than "
+        f"data.max_length={config.data.max_length} tokens.",
+        "Raise data.max_length, or put one sentence on each line.",
+    )
+    require(counts["kept"], f"The {name} set has no document.", "Name files that have some text.")
+
+
 def _noun(split: TokenizedSplit) -> str:
     if split.has_answers:
         return "records"
@@ -52,9 +63,11 @@ def findings(splits: dict[str, TokenizedSplit]) -> list[str]:
     """What a reader of the scores should know about the corpus, as sentences."""
     found = []
     for name, split in sorted(splits.items()):
+        read, shards = split.counts.get("shards_read"), split.counts.get("shards")
+        where = name if read == shards else f"the {read:,} shards of {name} that are read"
         if count := split.counts.get("left_out"):
             found.append(
-                f"{count:,} {_noun(split)} of {name} also occur in the dev or test set, and are left out of training."
+                f"{count:,} {_noun(split)} of {where} also occur in the dev or test set, and are left out of training."
             )
         for held_out in ("dev", "test"):
             if count := split.counts.get(f"in_{held_out}"):
@@ -73,12 +86,18 @@ def findings(splits: dict[str, TokenizedSplit]) -> list[str]:
 
 def log_summary(splits: dict[str, TokenizedSplit], max_length: int) -> None:
     for name, split in sorted(splits.items(), reverse=True):
-        source, target, counts = split
+        source, counts = split.source, split.counts
+        tokens = counts.get("tokens", len(split.target.tokens))
+        if counts.get("shards_read") != counts.get("shards"):
+            logger.info(
+                f"{name} has about {counts['all_tokens']:,} tokens in {counts['shards']:,} shards. These counts are "
+                f"of the {counts['shards_read']:,} that the run reads."
+            )
         if split.has_answers:
             learnt = f"{counts['answer_tokens']:,} of which are answers"
-            logger.info(f"{name}: {counts['kept']:,} records with {len(target.tokens):,} tokens, {learnt}.")
+            logger.info(f"{name}: {counts['kept']:,} records with {tokens:,} tokens, {learnt}.")
         elif source is None:
-            logger.info(f"{name}: {len(target.tokens):,} tokens in {counts['kept']:,} documents.")
+            logger.info(f"{name}: {tokens:,} tokens in {counts['kept']:,} documents.")
         else:
             sides = [f"mean {side.mean():.1f}, longest {side.max()}" for side in _lengths({name: split})[name]]
             long = (
@@ -95,7 +114,7 @@ def log_summary(splits: dict[str, TokenizedSplit], max_length: int) -> None:
 
 
 def _unknown_share(tokens: np.ndarray, unknown_id: int | None) -> float:
-    if unknown_id is None:
+    if unknown_id is None or not len(tokens):
         return 0.0
     starts = range(0, len(tokens), _TOKENS_AT_ONCE)
     return sum(int((tokens[start : start + _TOKENS_AT_ONCE] == unknown_id).sum()) for start in starts) / len(tokens)
@@ -104,12 +123,13 @@ def _unknown_share(tokens: np.ndarray, unknown_id: int | None) -> float:
 def log_text(corpus: Corpus, splits: dict[str, TokenizedSplit], tokenizer: Tokenizer) -> None:
     """Tells how the text fares with the tokenizer. To read its start also tells which columns were taken."""
     for name, split in sorted(splits.items(), reverse=True):
+        has_text = not (name.startswith("train") and corpus.prepared)
         if split.source is None or split.has_answers:
-            parts = texts_of(corpus.examples(name.partition(".")[0]))
+            parts = texts_of(itertools.islice(corpus.examples(name.partition(".")[0]), 4 if has_text else 0))
             sides = {"text": (split.source or split.target, list(itertools.islice(parts, 4)))}
         else:
-            sources, targets = zip(*itertools.islice(corpus.pairs(name), _FIRST_PAIRS), strict=True)
-            sides = {"source": (split.source, [*sources]), "target": (split.target, [*targets])}
+            pairs = list(itertools.islice(corpus.pairs(name), _FIRST_PAIRS)) if has_text else []
+            sides = {"source": (split.source, [a for a, _ in pairs]), "target": (split.target, [b for _, b in pairs])}
         for side, (ragged, first) in sides.items():
             if share := _unknown_share(ragged.tokens, tokenizer.unknown_id):
                 lacking = tokenizer.lacking("".join(first), source=side == "source")

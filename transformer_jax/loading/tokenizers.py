@@ -6,7 +6,9 @@ import tokenizers
 from etils import epath
 
 from transformer_jax.config.fields import require
+from transformer_jax.data.readers.reader import PREPARED
 from transformer_jax.data.readers.text import read_text
+from transformer_jax.data.shards.prepared import read_prepared
 from transformer_jax.data.tokenizers.tokenizer import HuggingFace, SentencePiece, Tokenizer
 from transformer_jax.errors import UserError
 from transformer_jax.files import read_json, to_path
@@ -74,6 +76,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     require(path.exists(), f"There is no tokenizer {name!r}.", _REMEDY)
     if not path.is_dir():
         return _from_file(path)
+    if (path / PREPARED).exists():
+        return read_prepared(name).tokenizer
     if (path / "config.json").exists():
         if kind_of(path):
             return read_tokenizer_of(path)

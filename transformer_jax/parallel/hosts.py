@@ -3,7 +3,7 @@
 import concurrent.futures
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def is_leader() -> bool:
-    """Whether this is the process that prepares the data and writes the logs."""
+    """Whether this is the process that plans the data and writes the logs."""
     return jax.process_index() == 0
 
 
@@ -36,22 +36,28 @@ def to_host(tree: Any) -> Any:
     )
 
 
-def on_leader(work: Callable[[], T]) -> T:
-    """Runs `work` on the leader alone. All hosts get its result, or its UserError."""
+def on_every_host(work: Callable[[], T]) -> list[T]:
+    """Runs `work` on each host, however long it takes. All hosts get all results, or the first UserError."""
     if jax.process_count() == 1:
-        return work()
+        return [work()]
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work if is_leader() else lambda: None)
+        future = pool.submit(work)
         # Asking again and again keeps long work from running into a collective's timeout.
-        while not gather(bool(concurrent.futures.wait([future], timeout=1).done))[0]:
+        while not all(gather(bool(concurrent.futures.wait([future], timeout=1).done))):
             pass
     error = future.exception()
     if error is not None and not isinstance(error, UserError):
         raise error
-    result, mistake = gather([None, [error.cause, error.remedy]] if error else [future.result(), None])[0]
-    if mistake:
-        raise UserError(*mistake)
-    return result
+    outcomes = gather([None, [error.cause, error.remedy]] if error else [future.result(), None])
+    for _, mistake in outcomes:
+        if mistake:
+            raise UserError(*mistake)
+    return [result for result, _ in outcomes]
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    """Runs `work` on the leader alone. All hosts get its result, or its UserError."""
+    return on_every_host(work if is_leader() else lambda: cast(T, None))[0]
 
 
 def share_out(work: Callable[[list[Any]], list[T]], items: Sequence[Any]) -> list[T]:

@@ -114,8 +114,7 @@ def read_tokenizer_of(folder: epath.Path) -> Tokenizer:
         spec = content["tokenizer"]
         kind = (KINDS | {Numbers.kind: Numbers})[spec["kind"]]
         files = {name: (folder / name).read_bytes() for name in kind.file_names}
-        ids = spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]), tuple(spec.get("other_end_ids", ()))
-        tokenizer = kind(files, *ids, spec.get("tidies_spaces", False), spec.get("passed_on", {}))
+        tokenizer = kind.from_spec(spec, files)
         if tokenizer.fingerprint() != spec["sha256"]:
             raise UserError(f"The tokenizer in {folder} is not the one that the weights were trained with.", _RESTORE)
         return tokenizer

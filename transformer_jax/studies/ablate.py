@@ -152,7 +152,8 @@ def estimate_study(request: Request, baseline: Config, workdir: str | None) -> d
     """Reads every file, and writes none in `workdir`."""
     machine = hardware.this_machine()
     with tempfile.TemporaryDirectory() as scratch, _on_the_cpu(machine):
-        place, read = to_path(workdir or scratch), InputReader(to_path(scratch), tasks_of(request), dry_run=True)
+        place = to_path(workdir or scratch)
+        read = InputReader(to_path(scratch), tasks_of(request), True, quick=not (place / "study.json").exists())
         command = _Command(_study(request, baseline, place, read), place, read, request.get("forget", []), "")
         is_here = read(command.study.baseline).tokens
         stored = command.earlier() if is_here else {}

@@ -11,15 +11,14 @@ from etils import epath
 
 from transformer_jax.config import Config, registry
 from transformer_jax.config.resolving import overrides_of, resolve
-from transformer_jax.data.cache import open_cache, parts_of
+from transformer_jax.data.cache import parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.dev_share import with_dev_set
 from transformer_jax.data.mixture import Mixture
+from transformer_jax.data.preparation import open_rows
 from transformer_jax.data.probes import Probe
-from transformer_jax.data.rows import Rows, rows_of
+from transformer_jax.data.rows import Rows
 from transformer_jax.data.task_files import Question
-from transformer_jax.data.tokenizers.tokenizer import start_id
-from transformer_jax.data.validate import log_summary
-from transformer_jax.files import to_path
 from transformer_jax.model.parameters import count_active_parameters, count_parameters
 from transformer_jax.parallel import devices
 from transformer_jax.parallel.hosts import on_leader
@@ -60,7 +59,7 @@ def run_training(config: Config, folder: epath.Path, in_study: bool = False) -> 
 
 @dataclasses.dataclass
 class _Job:
-    """Every host goes through the same stages. Only the leader reads text and writes the folder's description."""
+    """Every host goes through the same stages. Only the leader finds the corpus and writes the folder's description."""
 
     asked: Config
     folder: epath.Path
@@ -124,6 +123,12 @@ class _Job:
         scratch, found = self.stack.enter_context(tempfile.TemporaryDirectory()), list[Corpus | None]()
         on_leader(lambda: found.append(None if config.data.probe else find_corpus(config, scratch)))
         self.stack.enter_context(workdir.claimed(self.folder))
+
+        def hold_out() -> None:
+            if found[0]:
+                found[0] = with_dev_set(found[0], workdir.cache_folder(config, self.folder))
+
+        on_leader(hold_out)
         return found, Saver(self.folder, config.train)
 
     def _prepare(self, run: Description, corpus: list[Corpus | None], saver: Saver) -> "_Data":
@@ -131,15 +136,11 @@ class _Job:
         if run.config.data.probe:
             self._stop, probe = self.stack.enter_context(stop_requests()), Probe(run.config)
             return _Data(probe, {"": probe.dev_rows()}, [])
-        tokens, dev_pairs = on_leader(lambda: workdir.prepare_data(run, cast(Corpus, corpus[0]), self.folder))
-        splits, length = open_cache(to_path(tokens)), run.config.data.max_length
+        places, dev_pairs = workdir.prepare_data(run, corpus[0] if corpus else None, self.folder)
+        rows = open_rows(places, run.tokenizer, run.config)
         self._stop = self.stack.enter_context(stop_requests())
-        log_summary(splits, length)
-        start = start_id(run.config, run.tokenizer)
-        train, dev = (
-            {x: rows_of(part, length, start) for x, part in parts_of(splits, n).items()} for n in ("train", "dev")
-        )
-        mixture = Mixture(train, run.config.data.shares or [1.0])
+        dev = cast(dict[str, Rows], parts_of(rows, "dev"))
+        mixture = Mixture(parts_of(rows, "train"), run.config.data.shares or [1.0])
         mixture.log_passes(run.config)
         return _Data(mixture, dev, dev_pairs)
 

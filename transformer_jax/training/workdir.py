@@ -2,29 +2,37 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from etils import epath
 
-from transformer_jax.config import Config
+from transformer_jax.config import Config, DataConfig
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import Start, resolve
 from transformer_jax.config.tree import setting_named
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, pairs_to_translate
+from transformer_jax.data.preparation import Preparation, ensure_tokenizer, pairs_to_translate
+from transformer_jax.data.readers.reader import Reader
+from transformer_jax.data.shards.making import Order, make_shards, share_of
 from transformer_jax.data.tokenizers.numbers import Numbers
+from transformer_jax.data.validate import log_summary
 from transformer_jax.errors import UserError
-from transformer_jax.files import to_path, write_whole
-from transformer_jax.parallel.hosts import gather, on_leader
+from transformer_jax.files import held, read_json, to_path, write_json, write_whole
+from transformer_jax.parallel.hosts import gather, is_leader, on_every_host, on_leader
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.description import Bundle, Description, kind_of, read_description
 from transformer_jax.storage.lock import locked
 from transformer_jax.storage.provenance import code_record, keep_plugins, require_unchanged_plugins
 from transformer_jax.training.init_from import given_tokenizer
 
+logger = logging.getLogger(__name__)
+
+_PUT_BACK = "Put the old files back, or name a new --workdir. --train.init_from starts one from these weights."
 _OWN_NAMES = ("checkpoints", "metrics.jsonl", "curves.png", "tokenizer.model", "tokenizer.json", "vocab.json")
 
 
@@ -106,13 +114,10 @@ def keep_choices(saved: Description, run: Description, folder: epath.Path) -> No
 def require_same_corpus(run: Description, corpus: Corpus | None, folder: epath.Path) -> None:
     now = corpus.fingerprints() if corpus else {}
     if changed := sorted(field for field in now | run.corpus if now.get(field) != run.corpus.get(field)):
-        raise UserError(
-            f"The text behind {', '.join(changed)} is not what {folder} was trained on.",
-            "Put the old files back, or name a new --workdir. --train.init_from starts one from these weights.",
-        )
+        raise UserError(f"The text behind {', '.join(changed)} is not what {folder} was trained on.", _PUT_BACK)
 
 
-def _cache_folder(config: Config, folder: epath.Path) -> epath.Path:
+def cache_folder(config: Config, folder: epath.Path) -> epath.Path:
     return to_path(config.data.cache_dir) if config.data.cache_dir else folder / "cache"
 
 
@@ -127,13 +132,48 @@ def begun(
         require(not tokenizer or tokenizer.files == numbers.files, cause, "Leave out train.init_from.")
         tokenizer = numbers
     elif tokenizer is None:
-        tokenizer = ensure_tokenizer(_cache_folder(asked, folder), asked, corpus, fingerprints)
+        tokenizer = ensure_tokenizer(cache_folder(asked, folder), asked, corpus, fingerprints)
     resolved = resolve(asked, pieces=tokenizer.size, start=start)
     return with_present_code(Description("run", tokenizer=tokenizer, corpus=fingerprints, **vars(resolved)), 0, folder)
 
 
-def prepare_data(run: Description, corpus: Corpus, folder: epath.Path) -> tuple[str, list[tuple[str, str]]]:
-    """Where the tokens are, and the dev pairs to translate."""
-    config = run.config
-    tokens = ensure_tokens(_cache_folder(config, folder), config, corpus, run.corpus, run.tokenizer)
-    return os.fspath(tokens), pairs_to_translate(corpus, run.tokenizer, config)
+def _require_same_shards(digests: dict[str, str], folder: epath.Path) -> None:
+    """A large corpus's fingerprints only sample it, so a run notes the hash of each shard that it reads."""
+    path = folder / "shards.json"
+    before = read_json(path) if path.exists() and Checkpoints(folder).steps() else {}
+    if changed := sum(before.get(name, digest) != digest for name, digest in digests.items()):
+        raise UserError(f"The text behind {changed:,} of the shards is not what {folder} was trained on.", _PUT_BACK)
+    if digests or path.exists():
+        write_json(path, before | digests, indent=0)
+
+
+def _make_on_all_hosts(orders: list[Order], run: Description, reader: Reader) -> None:
+    """Each host that has the text takes a share. The leader always has it."""
+    has_text = on_every_host(lambda: is_leader() or all(order.source.is_here() for order in orders))
+    own = share_of(orders, sum(has_text[: jax.process_index()]), sum(has_text)) if has_text[jax.process_index()] else []
+    on_every_host(lambda: make_shards(own, run.tokenizer, run.config, reader))
+    if len(has_text) > 1:
+        counts = gather(sum(len(order.numbers) for order in own))
+        logger.info(f"The hosts made {', '.join(f'{count:,}' for count in counts)} shards.")
+
+
+def prepare_data(run: Description, corpus: Any, folder: epath.Path) -> tuple[Any, list[tuple[str, str]]]:
+    """What `open_rows` takes, and the dev pairs to translate. All hosts call it, and only the leader has a `corpus`."""
+    config, cache, own = run.config, cache_folder(run.config, folder), list[Preparation]()
+
+    def begin() -> dict[str, Any]:
+        stack.enter_context(held(cache))
+        own.append(Preparation(cache, config, corpus, run.tokenizer))
+        return corpus.reader.options.to_dict()
+
+    def finish() -> tuple[Any, list[tuple[str, str]]]:
+        tokens = own[0].finished()
+        _require_same_shards(tokens.digests, folder)
+        log_summary(tokens.splits, config.data.max_length)
+        return tokens.places, pairs_to_translate(corpus, run.tokenizer, config)
+
+    with contextlib.ExitStack() as stack:
+        options = DataConfig(**on_leader(begin))
+        while orders := on_leader(lambda: own[0].orders()):
+            _make_on_all_hosts([*map(Order.from_json, orders)], run, corpus.reader if corpus else Reader(options))
+        return on_leader(finish)

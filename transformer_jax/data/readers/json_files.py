@@ -1,5 +1,7 @@
 """JSON and Parquet: tables whose rows name their own columns."""
 
+import contextlib
+import io
 import itertools
 import json
 import re
@@ -7,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from transformer_jax.data.readers.tables import HALF_A_PAIR, Row, Table, plain
-from transformer_jax.data.readers.text import gathered, split_lines
+from transformer_jax.data.readers.text import Excerpt, gathered, split_lines
 from transformer_jax.errors import UserError
 from transformer_jax.files import parse_json, to_path
 
@@ -90,18 +92,23 @@ def whole_characters(name: str, records: Records) -> Records:
     return Records(checked(), records.unit)
 
 
-def parquet_records(name: str) -> Records:
+@contextlib.contextmanager
+def opened_parquet(name: str) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"{name} is Parquet, and pyarrow is not installed.", "Install the `parquet` extra.") from None
+    with io.BytesIO(name.content) if isinstance(name, Excerpt) else to_path(name).open("rb") as stream:
+        try:
+            yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UserError(f"{name} is not a whole Parquet file: {error}", "Download or copy it again.") from None
 
+
+def parquet_records(name: str) -> Records:
     def records() -> Iterator[Any]:
-        with to_path(name).open("rb") as stream:
-            try:
-                for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=4096):
-                    yield from batch.to_pylist()
-            except (pyarrow.ArrowException, OSError) as error:
-                raise UserError(f"{name} is not a whole Parquet file: {error}", "Download or copy it again.") from None
+        with opened_parquet(name) as file:
+            for batch in file.iter_batches(batch_size=1024):
+                yield from batch.to_pylist()
 
     return _records(name, enumerate(records(), 1), "row")

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from transformer_jax.config import DataConfig
 from transformer_jax.config.fields import require
+from transformer_jax.data.readers import hub_files
 from transformer_jax.data.readers.formats import TABLE_KINDS, columns_for, kind_of, memory_limit, open_content, text_of
 from transformer_jax.data.readers.tables import PAIR, Cells, Side, Table, account, choose, plain, texts
 from transformer_jax.data.readers.text import (
@@ -32,6 +33,7 @@ T = TypeVar("T")
 Text = TypeVar("Text", bound=Sequence[str])
 _Column = Callable[[str, Side], Iterable[str]]
 _LINE_START, _WORD_END = re.compile(r"(?<=\S\n)(?=\S)"), re.compile(r"(?<=\S)(?= \S)")
+PREPARED = "prepared.json"  # It marks a folder that `prepare` wrote.
 _MOST_COMMAS = 8  # In one name.
 _SYSTEM_FILES = {"desktop.ini", "thumbs.db", "ehthumbs.db", "icon\r"}  # Those of macOS and Linux are mostly hidden.
 
@@ -43,14 +45,18 @@ def groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def _matches(pattern: str) -> list[str]:
+    if hub_files.is_on_hub(pattern):
+        return [] if ",hf://" in pattern.replace(" ", "") else hub_files.matching(pattern)
     if pattern == STANDARD_INPUT or (pattern and to_path(pattern).exists()):
         return [pattern]
     return matching(pattern) if re.search(r"[*?[]", pattern) else []
 
 
 def _files_in(name: str, folders: bool, above: tuple[str, ...] = ()) -> list[str]:
-    if name == STANDARD_INPUT or not to_path(name).is_dir():
+    if name == STANDARD_INPUT or hub_files.is_on_hub(name) or not to_path(name).is_dir():
         return [name]
+    if (to_path(name) / PREPARED).exists():
+        return [os.path.join(name, PREPARED)]
     if not folders:
         raise UserError(f"{name} is a folder.", f"Name files in it, as in '{name.rstrip('/')}/*.txt'.")
     real = os.path.realpath(name)
@@ -60,6 +66,8 @@ def _files_in(name: str, folders: bool, above: tuple[str, ...] = ()) -> list[str
 
 
 def _is_blank(name: str) -> bool:
+    if hub_files.is_on_hub(name):
+        return not hub_files.LISTED[name][0]
     if is_stream(name) or to_path(name).stat().length > 256:
         return False
     return not any(block.removeprefix(codecs.BOM_UTF8).strip() for block in read_bytes(name))
@@ -75,17 +83,23 @@ def _files_of(part: str, matches: list[str], folders: bool, text_version: int) -
     return names
 
 
-def expand_parts(spec: str, folders: bool = False, text_version: int = 3) -> list[tuple[str, list[str]]]:
+def expand_parts(
+    spec: str, folders: bool = False, text_version: int = 3, as_stored: bool = False
+) -> list[tuple[str, list[str]]]:
     """Each path or glob of a comma-separated list, with its files. A comma that is part of a name stays there.
 
-    With `folders`, a folder stands for the files in it and below it that are neither hidden nor empty.
+    With `folders`, a folder stands for the files in it and below it that are neither hidden nor empty. Only
+    `as_stored` leaves files on the hub, and takes a prepared folder, as the name of its description.
     """
     found, parts = [], spec.split(",")
     while parts:
         joined = ((count, ",".join(parts[:count])) for count in range(min(len(parts), _MOST_COMMAS + 1), 0, -1))
         for count, part in ((count, form) for count, text in joined for form in dict.fromkeys([text, text.strip()])):
             if matches := _matches(part):
-                found.append((part, _files_of(part, matches, folders, text_version)))
+                names = _files_of(part, matches, folders, text_version)
+                is_text = as_stored or PREPARED not in map(os.path.basename, names)
+                require(is_text, f"{part} is a prepared folder, which only training reads.", "Name files of text.")
+                found.append((part, names if as_stored else [*map(hub_files.fetched, names)]))
                 parts = parts[count:]
                 break
         else:
@@ -139,12 +153,18 @@ def normalise(sentence: str) -> str:
     return unicodedata.normalize("NFC", sentence.replace("\n", " ").strip())
 
 
+class _Everything(set[tuple[str, ...]]):
+    def __contains__(self, item: object) -> bool:
+        return True
+
+
 class Reader:
     """Reads plain text and tables, lazily. Each method takes what `expand` takes, or a list of names."""
 
-    def __init__(self, options: DataConfig | None = None) -> None:
+    def __init__(self, options: DataConfig | None = None, quiet: bool = False) -> None:
         self.options = options or DataConfig()
-        self.told: set[tuple[str, ...]] = set()  # Training reads a file several times, and says once how it did.
+        # Training reads a file several times, and says once how it did.
+        self.told: set[tuple[str, ...]] = _Everything() if quiet else set()
 
     def _rows(self, name: str, sides: Sequence[Side], named: Sequence[Side], several: bool = False) -> Iterator[Cells]:
         """The text of `sides` in each row of a file, to which the column options of the `named` sides apply."""
@@ -268,7 +288,7 @@ class Reader:
                 for lines in (lines for is_text, lines in runs if is_text):
                     yield iter(["\n".join(gathered(lines, memory_limit(self.options, MAX_LINE_CHARACTERS), *too_long))])
             else:
-                yield _refuse_empty(_parts(text_of(name, self.options)), name)
+                yield _refuse_empty(in_parts(text_of(name, self.options)), name)
 
 
 def _aligned(sources: list[str], targets: list[str], column: _Column) -> Iterator[tuple[str, str]]:
@@ -304,8 +324,8 @@ def _names(files: str | list[str]) -> list[str]:
     return expand(files) if isinstance(files, str) else files
 
 
-def _parts(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
-    """Text cut where no tokenizer joins two characters. It ends in one newline, whether the file had none or many."""
+def in_parts(blocks: Iterable[str], size: int = 1 << 16, ends: bool = True) -> Iterator[str]:
+    """Text cut where no tokenizer joins two characters. If it `ends`, it is with one newline, not none or many."""
     text, any_text, waiting = "", False, []
     for block in itertools.chain(blocks, [""]):
         waiting.append(block)
@@ -321,4 +341,4 @@ def _parts(blocks: Iterable[str], size: int = 1 << 16) -> Iterator[str]:
             start, any_text = cut, True
         text = text[start:]
     if any_text or text.strip():
-        yield text.rstrip("\n") + "\n"
+        yield text.rstrip("\n") + "\n" if ends else text

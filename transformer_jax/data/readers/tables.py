@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from transformer_jax.data.readers.text import flag
+from transformer_jax.data.readers.text import flag, has_surrogate
 from transformer_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def texts(file: str, table: Table, chosen: Sequence[int]) -> Iterator[Cells]:
             untranslated += 1
         elif len(chosen) == 1 or any(cell != "" for cell in row):
             for index, cell in zip(chosen, cells, strict=True):
-                if not isinstance(cell, str | None) or (not table.ordered and HALF_A_PAIR.search(cell or "")):
+                if not isinstance(cell, str | None) or (not table.ordered and has_surrogate(cell or "")):
                     problem = "half a surrogate pair" if isinstance(cell, str) else "no text"
                     raise UserError(
                         f"{file}, {table.unit} {number}, has {problem} under {table.names[index]!r}.",

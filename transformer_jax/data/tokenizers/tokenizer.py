@@ -108,10 +108,13 @@ class Tokenizer(abc.ABC):
                     return whole[len(head) :]
             return self.encode_text([rest])[0]
 
-        heads, wholes = self.encode_text([a for a, _ in pairs]), self.encode_text([a + b for a, b in pairs])
+        starts = list(dict.fromkeys(a for a, _ in pairs))
+        heads = dict(zip(starts, self.encode_text(starts), strict=True))
+        wholes = self.encode_text([a + b for a, b in pairs])
         return [
-            (head, whole[len(head) :] if whole[: len(head)] == head else apart(rest))
-            for (_, rest), head, whole in zip(pairs, heads, wholes, strict=True)
+            ([*head], whole[len(head) :] if whole[: len(head)] == head else apart(rest))
+            for (start, rest), whole in zip(pairs, wholes, strict=True)
+            for head in [heads[start]]
         ]
 
     def spec(self) -> dict[str, Any]:
@@ -122,6 +125,11 @@ class Tokenizer(abc.ABC):
             "passed_on": self.passed_on,
         }
         return {"kind": self.kind} | ids | {name: value for name, value in rare.items() if value}
+
+    @classmethod
+    def from_spec(cls, spec: dict[str, Any], files: dict[str, bytes]) -> "Tokenizer":
+        ids = spec["start_id"], spec["end_id"], tuple(spec["banned_ids"]), tuple(spec.get("other_end_ids", ()))
+        return cls(files, *ids, spec.get("tidies_spaces", False), spec.get("passed_on", {}))
 
     def fingerprint(self) -> str:
         return hashlib.sha256(b"".join(self.files[name] for name in self.file_names)).hexdigest()
@@ -337,20 +345,15 @@ class HuggingFace(Tokenizer):
 
     def encode_text(self, texts: Sequence[str]) -> list[Ids]:
         copy, real = self._for_text
-        spellings = self._spellings
+        spellings, unusual = self._spellings, real.keys() | self._spellings.keys()
 
         def mended(token: int) -> Ids:
             if token in spellings:  # Some vocabularies, as Unigram's, also have it as an ordinary piece.
                 return [x for _, ids in self.encode_continued([("0", x) for x in spellings[token]]) for x in ids]
             return [real.get(token, token)]
 
-        encoded = (encoding.ids for encoding in copy.encode_batch(list(texts), add_special_tokens=False))
-        return [
-            ids
-            if real.keys().isdisjoint(ids) and spellings.keys().isdisjoint(ids)
-            else [x for y in ids for x in mended(y)]
-            for ids in encoded
-        ]
+        encoded = (encoding.ids for encoding in copy.encode_batch_fast(list(texts), add_special_tokens=False))
+        return [ids if unusual.isdisjoint(ids) else [x for y in ids for x in mended(y)] for ids in encoded]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         kept = [int(token) for token in ids if keep_special or token not in self.special_ids]

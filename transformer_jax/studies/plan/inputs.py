@@ -13,12 +13,13 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import resolve
 from transformer_jax.config.run import FILE_FIELDS
-from transformer_jax.data.cache import TokenizedSplit, open_cache, parts_of
+from transformer_jax.data.cache import TokenizedSplit, parts_of
 from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.dev_share import with_dev_set
 from transformer_jax.data.downloads import DOWNLOADS, fetch
 from transformer_jax.data.preparation import ensure_tokenizer, ensure_tokens, require_scorable
 from transformer_jax.data.probes import Probe
-from transformer_jax.data.readers.reader import expand
+from transformer_jax.data.readers.reader import expand_parts
 from transformer_jax.data.task_files import read_task
 from transformer_jax.data.token_files import is_token_file
 from transformer_jax.data.validate import findings
@@ -101,7 +102,9 @@ def _is_elsewhere(config: Config) -> bool:
 
     def exists(spec: str) -> bool:
         try:
-            return bool(expand(spec, folders=True) if spec else fetch(config.data.corpus, config.data.dir))
+            return bool(
+                expand_parts(spec, True, as_stored=True) if spec else fetch(config.data.corpus, config.data.dir)
+            )
         except UserError:
             return False
 
@@ -114,8 +117,9 @@ def _is_elsewhere(config: Config) -> bool:
 class InputReader:
     """Finds the `Inputs` of configs. Variants that read the same are read once."""
 
-    def __init__(self, cache: epath.Path, tasks: dict[str, str], dry_run: bool = False) -> None:
-        self._cache, self._dry_run = cache, dry_run
+    def __init__(self, cache: epath.Path, tasks: dict[str, str], dry_run: bool = False, quick: bool = False) -> None:
+        """A `quick` one takes stand-ins for what is slow to make, so its hashes are not those of a stored study."""
+        self._cache, self._dry_run, self._quick = cache, dry_run, quick
         self._questions = {name: asked(read_task(spec)) for name, spec in tasks.items()}
         self._known: dict[tuple[object, ...], Inputs] = {}
 
@@ -144,7 +148,8 @@ class InputReader:
         if self._dry_run and _is_elsewhere(config):
             logger.warning("The corpus is not here, so no file is checked and data.vocab_size stands for its pieces.")
             return Inputs({}, "test", {}, "", tokenizer.size if tokenizer else 0, "", 0, start)
-        corpus = find_corpus(config, scratch)
+        cache = to_path(config.data.cache_dir) if config.data.cache_dir and not self._dry_run else self._cache
+        corpus = with_dev_set(find_corpus(config, scratch), cache, self._quick)
         require(
             len(corpus.splits) > 1,
             "The study has nothing to be scored on.",
@@ -152,13 +157,15 @@ class InputReader:
         )
         split = "test" if "test" in corpus.splits else "dev"
         references, texts = _references(config, held_out(corpus), split), corpus.fingerprints()
-        cache = to_path(config.data.cache_dir) if config.data.cache_dir and not self._dry_run else self._cache
-        tokenizer = tokenizer or ensure_tokenizer(cache, config, corpus, texts)
-        splits = open_cache(ensure_tokens(cache, config, corpus, texts, tokenizer))
+        tokenizer = tokenizer or ensure_tokenizer(cache, config, corpus, texts, self._quick)
+        splits = ensure_tokens(cache, config, corpus, tokenizer, self._dry_run).splits
         for questions in self._questions.values():
             require_fit(questions, tokenizer, config)
         require_scorable(held_out(corpus), split, tokenizer, config)
         parts, scored_texts = parts_of(splits, "train").values(), corpus.fingerprints((split,))
+
+        # Of a large corpus, the shards that are not yet made may have some of the test set.
+        may_leave_out = corpus.is_large and split == "test" and not config.data.keep_overlap
 
         def count(name: str) -> int:
             return sum(part.counts.get(name, 0) for part in parts)
@@ -170,13 +177,13 @@ class InputReader:
             references=digest(references),
             pieces=tokenizer.size,
             tokenizer=tokenizer.fingerprint(),
-            tokens=sum(len(part.target.tokens) for part in parts),
+            tokens=sum(part.counts.get("all_tokens", len(part.target.tokens)) for part in parts),
             start=start,
             weights=weights_digest(bundle),
             bleu_tokenizer=_bleu_tokenizer(config, references),
             tasks=tuple((name, digest([one[2:] for one in questions])) for name, questions in self._questions.items()),
             left_out=count("left_out"),
-            left_for_test=digest(scored_texts) if count("left_out_for_test") else "",
+            left_for_test=digest(scored_texts) if count("left_out_for_test") or may_leave_out else "",
             is_trained_on=count(f"in_{split}") > 0,
             unigram_loss=_unigram_loss(splits, tokenizer.size),
             findings=tuple(findings(splits)),

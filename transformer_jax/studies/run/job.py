@@ -20,6 +20,7 @@ from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.plugins import code_digest
 from transformer_jax.data.corpus import Corpus, find_corpus
+from transformer_jax.data.dev_share import with_dev_set
 from transformer_jax.errors import Diverged
 from transformer_jax.files import to_path, write_json
 from transformer_jax.model.flops import flops_per_token
@@ -37,6 +38,7 @@ from transformer_jax.training import loop
 from transformer_jax.training.init_from import load_start
 from transformer_jax.training.logging.metrics import read_metrics, series
 from transformer_jax.training.train import run_training
+from transformer_jax.training.workdir import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -191,7 +193,8 @@ def perform(job: Job, tell: Callable[[int], None]) -> None:
     result = {key: x for key, x in result.items() if key not in ("reason", "time")} if is_trained else {}
     code = [*result.get("code", []), *(one for one in _note_code(folder) if one not in result.get("code", []))]
     with tempfile.TemporaryDirectory() as scratch, _collected_warnings() as warnings:
-        corpus = None if job.config.data.probe else find_corpus(job.config, scratch)
+        cache = cache_folder(job.config, folder)
+        corpus = None if job.config.data.probe else with_dev_set(find_corpus(job.config, scratch), cache)
         _require_unchanged(job, corpus)
         try:
             result = _scored(job, folder, corpus, (result or _train(job, folder, corpus, tell)) | {"status": "done"})

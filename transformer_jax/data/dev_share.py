@@ -1,0 +1,88 @@
+"""Holds out whole documents as the dev set, where the user gives none.
+
+A hash of its text decides whether a document is held out, so none changes sides as the corpus grows. None that is held
+out is trained on. Those at the start of the corpus are the dev set, so it stays small, and is found soon.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from transformer_jax.config import DataConfig
+from transformer_jax.config.fields import require
+from transformer_jax.data.answers import Exchange
+from transformer_jax.data.cache import cache_key, reading_key
+from transformer_jax.data.corpus import Corpus, Split, texts_of
+from transformer_jax.data.held_out_files import SUFFIX, is_sound, write_held_out
+from transformer_jax.data.overlap import Sieve, key_of
+from transformer_jax.data.shards.cutting import contents
+from transformer_jax.data.shards.plan import Source
+from transformer_jax.files import held
+
+logger = logging.getLogger(__name__)
+
+_SEARCHED_SHARDS = 64
+_ENOUGH = 1 << 24  # Characters.
+_TOO_LITTLE = 1 << 14  # Unless the user chose the share. A few lines should not choose a run's best checkpoint.
+
+
+def _drawn(sources: Sequence[Source], corpus: Corpus, enough: int) -> tuple[list[Any], int]:
+    """The held-out documents of the first shards, and how many others those have."""
+
+    def documents() -> Iterator[list[Any]]:
+        left: float = _SEARCHED_SHARDS
+        for source in [source for source in sources if not source.token_file]:
+            for content in contents(source, list(range(min(source.pieces, _SEARCHED_SHARDS))), corpus.reader, False):
+                yield list(content.read(corpus.reader))
+                if (left := left - source.shards / source.pieces) <= 0:
+                    return
+
+    sieve, found, others, size = Sieve(share=corpus.reader.options.dev_share), [], 0, 0
+    for group in documents():
+        is_drawn = sieve.draws(np.fromiter(map(key_of, group), "<u8"))
+        others += int((~is_drawn).sum())
+        for number in np.flatnonzero(is_drawn):
+            document = group[number]
+            found.append(document._replace(place="A held-out record") if isinstance(document, Exchange) else document)
+            if (size := size + sum(map(len, texts_of([document])))) >= enough:
+                return found, others
+    return found, others
+
+
+def with_dev_set(corpus: Corpus, cache: epath.Path, quick: bool = False) -> Corpus:
+    """The corpus with a dev set in `cache`, if it has none and one can be held out. A `quick` one is small."""
+    options = corpus.reader.options
+    if "dev" in corpus.splits or not options.dev_share or not corpus.splits["train"].text or not corpus.sources:
+        return corpus
+    is_chosen, files = options.dev_share != DataConfig.dev_share, {}
+    for name, sources in corpus.sources.items():
+        own = [source for source in sources if not source.folder]  # `prepare` has searched the others.
+        texts = [(source.pieces, source.stamp, [file.digest for file in source.files]) for source in own]
+        path = cache / f"{cache_key(texts, reading_key(options, False), options.dev_share, quick)}{SUFFIX}"
+        if not is_sound(path):
+            found, others = _drawn(own, corpus, _TOO_LITTLE if quick else _ENOUGH)
+            is_enough = is_chosen or sum(map(len, texts_of(found))) >= _TOO_LITTLE
+            if not (found and others and is_enough):
+                if sum(source.shards for source in own) <= 1:
+                    continue
+                found = []  # The file spares the next run the search.
+            with held(cache):
+                write_held_out(path, found)
+        if path.stat().length > 65:
+            files[name.partition(".")[2]] = [str(path)]
+    require(
+        files or not is_chosen,
+        f"data.dev_share={options.dev_share} holds out no document of this corpus, or all of them.",
+        "Change it, or name a dev set. A file of plain text is one document unless --data.documents says otherwise, "
+        "and those of a token file are never held out.",
+    )
+    if not files:
+        return corpus
+    logger.info(f"No dev set is given, so data.dev_share={options.dev_share} of the documents are held out.")
+    splits = corpus.splits | {"dev": Split([], [], [name for names in files.values() for name in names])}
+    parts = corpus.parts | ({} if "" in files else {"dev": files})
+    return dataclasses.replace(corpus, splits=splits, parts=parts, dev_share=options.dev_share)

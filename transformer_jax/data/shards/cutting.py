@@ -1,0 +1,184 @@
+"""Reads what each shard of a source holds, in one pass, and leaves as much of the parsing as it can to the workers."""
+
+import codecs
+import dataclasses
+import functools
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from transformer_jax.config.fields import require
+from transformer_jax.data.answers import Exchange
+from transformer_jax.data.corpus import examples
+from transformer_jax.data.overlap import file_key
+from transformer_jax.data.readers.formats import columns_for, kind_of
+from transformer_jax.data.readers.hub_files import fetched
+from transformer_jax.data.readers.json_files import opened_parquet
+from transformer_jax.data.readers.reader import Reader, in_parts
+from transformer_jax.data.readers.text import MAX_LINE_CHARACTERS, Excerpt, read_bytes, read_text
+from transformer_jax.data.shards.plan import Source
+from transformer_jax.data.token_files import TokenFile
+from transformer_jax.files import read_range, to_path
+
+# Where a file may be cut, by what its documents are. Within a document, it is where no tokenizer joins two characters.
+_EDGES = {
+    "line": re.compile(rb"\n"),
+    "paragraph": re.compile(rb"\n[ \t\r]*\n"),
+    "file": re.compile(rb"\S(?= \S)|\S\r?\n(?=\S)|[\x80-\xff]\r?\n\r?\n(?=\S)"),
+}
+
+
+class Passage(NamedTuple):
+    """A piece of a document that is larger than a shard. `tail` stands for the text before it."""
+
+    parts: list[str]
+    tail: str
+    ends: bool
+    key: int
+
+
+class Content(NamedTuple):
+    """What a shard is made from. It has one of: whole `files`, an `excerpt` of the given `kind`, or `items`."""
+
+    files: Sequence[str] = ()
+    excerpt: Excerpt | None = None
+    kind: Any = "text"
+    items: Sequence[Any] = ()
+
+    def read(self, reader: Reader) -> Iterator[Any]:
+        """Pairs, documents as lists of parts, passages, questions with their answers, or a token file."""
+        names = list(self.files)
+        if self.excerpt is not None:
+            names, reader = [self.excerpt], Reader(dataclasses.replace(reader.options, format=self.kind), quiet=True)
+        return itertools.chain(self.items, whole(examples(reader, names)))
+
+
+def whole(given: Iterator[Any]) -> Iterator[Any]:
+    """The same examples, with each document's parts in a list."""
+    return (one if isinstance(one, Exchange | TokenFile) else list(one) for one in given)
+
+
+def _span(total: int, number: int, pieces: int) -> tuple[int, int]:
+    return total * number // pieces, total * (number + 1) // pieces
+
+
+class _Unpacked:
+    """A compressed file, read at places that never go back."""
+
+    def __init__(self, name: str) -> None:
+        self._blocks, self._held, self._start = read_bytes(name), bytearray(), 0
+
+    def read(self, start: int, size: int) -> bytes:
+        while True:
+            passed = min(start - self._start, len(self._held))
+            del self._held[:passed]
+            self._start += passed
+            if len(self._held) >= size or not (block := next(self._blocks, b"")):
+                return bytes(self._held[:size])
+            self._held += block
+
+
+def _opened(name: str, head: bytes) -> tuple[Callable[[int, int], bytes], int]:
+    """A function that reads bytes of the text at a place, and how many there are."""
+    if read_range(name, 0, len(head)) == head:
+        return functools.partial(read_range, name), to_path(name).stat().length
+    return _Unpacked(name).read, sum(map(len, read_bytes(name)))
+
+
+def _by_bytes(name: str, head: bytes, kind: str, unit: str, pieces: int, numbers: list[int]) -> Iterator[Content]:
+    """Each piece runs from the first edge after its even share begins, to the first after it ends."""
+    edge = _EDGES[unit]
+    read, total = _opened(name, head)
+    for number in numbers:
+        (start, end), extra = _span(total, number, pieces), 1 << 16
+        data = read(start, end - start + extra)
+        while not (last := edge.search(data, end - start)) and end + extra < total:
+            cause = f"{name} has no place to be cut in the {extra:,} bytes after byte {end:,}."
+            require(extra < 4 * MAX_LINE_CHARACTERS, cause, "Check --data.documents, or split the file.")
+            extra *= 4
+            data = read(start, end - start + extra)
+        first = edge.search(data)
+        begin, stop = 0 if not number else first.end() if first else len(data), last.end() if last else len(data)
+        excerpt = Excerpt.of(f"{name} after its first {start + begin:,} bytes", data[begin:stop])
+        if not excerpt.content.strip():
+            yield Content()
+        elif unit == "file":
+            yield Content(items=[_passage(excerpt, bool(number), start + stop == total, file_key(name))])
+        else:
+            yield Content(excerpt=excerpt, kind=kind)
+
+
+def _passage(excerpt: Excerpt, goes_on: bool, ends: bool, key: int) -> Passage:
+    parts = list(in_parts(read_text(excerpt), ends=ends))
+    tail = "." if excerpt.content.startswith(b" ") else ".\n"
+    return Passage(parts, tail if goes_on else "", ends, key)
+
+
+def _by_rows(name: str, pieces: int, numbers: list[int]) -> Iterator[Content]:
+    """Of Parquet. Row groups that hold none of the wanted rows are not read."""
+    with opened_parquet(name) as file:
+        import pyarrow.parquet
+
+        spans = [_span(file.metadata.num_rows, number, pieces) for number in numbers]
+
+        def batches() -> Iterator[tuple[int, Any]]:
+            sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
+            for group, (row, after) in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0))):
+                if any(start < after and row < end for start, end in spans):
+                    for batch in file.iter_batches(256, [group], use_threads=False):
+                        yield row, batch
+                        row += len(batch)
+
+        ahead = batches()
+        at = next(ahead, None)
+        for start, end in spans:
+            taken = []
+            while at and at[0] < end:
+                row, batch = at
+                if row + len(batch) > start:
+                    taken.append(batch[max(0, start - row) : end - row])
+                if row + len(batch) > end:
+                    break
+                at = next(ahead, None)
+            if start == end:
+                yield Content()
+                continue
+            pyarrow.parquet.write_table(pyarrow.Table.from_batches(taken), rows := io.BytesIO(), compression="none")
+            yield Content(excerpt=Excerpt.of(f"{name} after its first {start:,} rows", rows.getvalue()), kind="parquet")
+
+
+def _by_items(read: Callable[[], Iterator[Any]], pieces: int, numbers: list[int]) -> Iterator[Content]:
+    """For what can only be parsed from its start, such as CSV or two aligned files."""
+    if pieces == 1:
+        yield Content(items=list(read()))
+        return
+    total, items, passed = sum(1 for _ in read()), read(), 0
+    for number in numbers:
+        start, end = _span(total, number, pieces)
+        yield Content(items=list(itertools.islice(items, start - passed, end - passed)))
+        passed = end
+
+
+def contents(source: Source, numbers: list[int], reader: Reader, are_pairs: bool) -> Iterator[Content]:
+    """That of each of these shards of the source. Their numbers must rise."""
+    names, pieces, options = [fetched(file.name) for file in source.files], source.pieces, reader.options
+    if are_pairs:
+        return _by_items(lambda: reader.pairs(names, [file.name for file in source.targets]), pieces, numbers)
+    name = names[0]
+    if source.token_file:
+        return (Content(items=[TokenFile(name, (number, pieces))]) for number in numbers)
+    if pieces == 1:
+        return iter([Content(names)])
+    if (kind := kind_of(name, options, columns_for(options, "text"))) == "parquet":
+        return _by_rows(name, pieces, numbers)
+    head = next(read_bytes(name), b"")
+    is_utf8 = codecs.lookup(options.encoding).name in ("utf-8", "utf-8-sig", "ascii") and b"\0" not in head
+    if is_utf8 and (b"\n" in head or b"\r" not in head):
+        if kind == "text":
+            return _by_bytes(name, head, kind, options.documents, pieces, numbers)
+        line, line_end, _ = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+        if kind == "json" and line.startswith(b"{") and (not line_end or line.rstrip().endswith(b"}")):
+            return _by_bytes(name, head, kind, "line", pieces, numbers)
+    return _by_items(lambda: whole(examples(reader, [name])), pieces, numbers)

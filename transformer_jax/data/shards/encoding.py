@@ -1,0 +1,105 @@
+"""From what a shard holds to the bytes of its file. Nothing is left out here, so a shard serves any dev or test set."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.config import Config
+from transformer_jax.config.fields import require
+from transformer_jax.data.answers import NOT_LEARNT, Exchange
+from transformer_jax.data.cache import SIGNED, dtype_of, encode_pairs
+from transformer_jax.data.corpus import MIXED_REMEDY, with_tails
+from transformer_jax.data.overlap import items, key_of
+from transformer_jax.data.readers.reader import groups
+from transformer_jax.data.shards.cutting import Passage
+from transformer_jax.data.shards.store import packed
+from transformer_jax.data.tokenizers.tokenizer import Ids, Tokenizer
+
+_CHARACTERS_AT_ONCE = 1 << 19  # A library may take a hundred bytes of memory for each.
+
+_Encoded = tuple[dict[str, Any], list[np.ndarray]]  # The index, and the tokens in blocks.
+
+
+def _flat(rows: Sequence[Ids], dtype: str) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(rows), dtype, sum(map(len, rows)))
+
+
+def _pairs(pairs: list[tuple[str, str]], tokenizer: Tokenizer, config: Config) -> _Encoded:
+    index: dict[str, list[int]] = {"key": [], "target": [], "source": []}
+    sources, targets, end = [], [], [tokenizer.end_id]
+    for group in groups(filter(all, pairs), 10_000):
+        encoded = zip(group, encode_pairs(group, tokenizer, config), strict=True)
+        kept = [(pair, source + end, target + end) for pair, (source, target) in encoded if source and target]
+        index["key"] += [key_of(pair, tokenizer) for pair, _, _ in kept]
+        index["source"] += [len(source) for _, source, _ in kept]
+        index["target"] += [len(target) for _, _, target in kept]
+        sources.append(_flat([source for _, source, _ in kept], dtype_of(tokenizer)))
+        targets.append(_flat([target for _, _, target in kept], dtype_of(tokenizer)))
+    return index, targets + sources
+
+
+def _answers(exchanges: list[Exchange], tokenizer: Tokenizer, config: Config) -> _Encoded:
+    """The inputs as a source, and the labels as a target."""
+    records = [(key_of(one, tokenizer), one.encode(tokenizer, config, math.inf)) for one in exchanges]
+    labels = [one.labels for _, sequences in records for one in sequences]
+    index = {
+        "key": [key for key, sequences in records for _ in sequences],
+        "target": [len(row) for row in labels],
+        "source": [len(row) for row in labels],
+        "learnt": [len(row) - row.count(NOT_LEARNT) for row in labels],
+        "first": [not number for _, sequences in records for number in range(len(sequences))],
+    }
+    return index, [_flat(labels, SIGNED), _flat([one.inputs for _, own in records for one in own], SIGNED)]
+
+
+def _documents(documents: list[Any], tokenizer: Tokenizer) -> _Encoded:
+    keys, lengths, blocks = [], [0] * len(documents), list[np.ndarray]()
+    waiting: list[tuple[int, tuple[str, str], bool]] = []  # Each part with its document, and whether it ends it.
+
+    def encode_waiting() -> None:
+        rows = [ids for _, ids in tokenizer.encode_continued([part for _, part, _ in waiting])]
+        for (number, _, ends), ids in zip(waiting, rows, strict=True):
+            if ends:
+                ids.append(tokenizer.end_id)
+            lengths[number] += len(ids)
+        blocks.append(_flat(rows, dtype_of(tokenizer)))
+        waiting.clear()
+
+    characters = 0
+    for number, document in enumerate(documents):
+        if isinstance(document, np.ndarray):
+            if waiting:
+                encode_waiting()
+            keys.append(key_of(document, tokenizer))
+            blocks.append(document.astype(dtype_of(tokenizer)))
+            lengths[number] = len(document)
+            continue
+        text = document if isinstance(document, Passage) else Passage(document, "", True, key_of(document, tokenizer))
+        keys.append(text.key)
+        for count, part in enumerate(with_tails(text.parts, text.tail), 1):
+            waiting.append((number, part, text.ends and count == len(text.parts)))
+            if (characters := characters + len(part[1])) > _CHARACTERS_AT_ONCE:
+                encode_waiting()
+                characters = 0
+    encode_waiting()
+    return {"key": keys, "target": lengths}, blocks
+
+
+def encode_shard(
+    given: Iterable[Any], has_answers: bool, tokenizer: Tokenizer, config: Config, name: str, **facts: Any
+) -> tuple[bytes, int]:
+    """The file, and how many tokens it stands for. With the fact `in_place`, they are left where they are."""
+    found: list[Any] = list(items(given, tokenizer))
+    is_alike = all(isinstance(one, Exchange) == has_answers for one in found)
+    require(is_alike, f"Questions and answers are mixed with plain text, at {name}.", MIXED_REMEDY)
+    if config.model.has_encoder:
+        index, blocks = _pairs(found, tokenizer, config)
+        facts["empty"] = len(found) - len(index["key"])
+    else:
+        index, blocks = _answers(found, tokenizer, config) if has_answers else _documents(found, tokenizer)
+    tokens = np.concatenate(blocks) if blocks else np.zeros(0, dtype_of(tokenizer))
+    arrays = {what: np.array(values, "<u8" if what == "key" else "<u4") for what, values in index.items()}
+    return packed(facts, arrays, tokens, not facts.get("in_place")), len(tokens)
