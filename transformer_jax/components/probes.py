@@ -32,7 +32,7 @@ def recall(rng: np.random.Generator, length: int, vocab_size: int, training: boo
     require(most and 0 <= pairs <= most, cause, "A pair needs three tokens, and two of the vocabulary.")
     count = pairs or most
     if training:
-        count = rng.integers(min(2, count), count + 1)
+        count = int(rng.integers(min(2, count), count + 1))
     keys = 1 + rng.choice(vocab_size // 2 - 1, count, replace=False)
     values, asked = rng.integers(vocab_size // 2, vocab_size, len(keys)), rng.permutation(len(keys))
     return _laid_out(np.stack([keys, values], axis=1).ravel(), keys[asked], values[asked], length)

@@ -10,15 +10,12 @@ from typing import Any
 import jax
 
 from transformer_jax.config import ParallelConfig
+from transformer_jax.cores import usable_cores
 from transformer_jax.errors import UserError
 from transformer_jax.files import cache_home, is_remote, to_path
 
 # How long a host may be silent before the others give up on it. JAX's defaults stall a pod for minutes.
 _PATIENCE_SECONDS = 30
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def keep_compilations(workdir: str = "") -> None:

@@ -1,8 +1,12 @@
 """The model that a run starts from."""
 
+import os
+
 from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.resolving import Start, resolve
+from transformer_jax.data.readers.reader import PREPARED
+from transformer_jax.data.shards.prepared import read_prepared
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.huggingface.importing import require_trainable
 from transformer_jax.loading.models import is_pretrained, load_bundle
@@ -34,4 +38,7 @@ def as_it_will_run(config: Config) -> Config:
     """The resolved config, as far as it can be known before a tokenizer is trained."""
     start, bundle = load_start(config)
     tokenizer = None if bundle else given_tokenizer(config, None)
+    first = (config.data.train_text or config.data.train_source).partition(",")[0].strip()
+    if first and not (bundle or tokenizer) and os.path.isfile(os.path.join(os.path.expanduser(first), PREPARED)):
+        tokenizer = read_prepared(first).tokenizer
     return resolve(config, pieces=tokenizer.size if tokenizer else 0, start=start).config

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from transformer_jax.config import Config
+from transformer_jax.cores import usable_cores
 from transformer_jax.data.readers.reader import Reader
 from transformer_jax.data.shards.cutting import Content, contents
 from transformer_jax.data.shards.encoding import encode_shard
@@ -50,10 +51,6 @@ def share_of(orders: Sequence[Order], host: int, hosts: int) -> list[Order]:
             shares.append(Order(source, numbers[own], names[own]))
         passed += len(numbers)
     return shares
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Encoder(NamedTuple):

@@ -19,13 +19,13 @@ from etils import epath
 from transformer_jax.config import Config
 from transformer_jax.config.fields import require
 from transformer_jax.config.plugins import code_digest
+from transformer_jax.cores import usable_cores
 from transformer_jax.data.corpus import Corpus, find_corpus
 from transformer_jax.data.dev_share import with_dev_set
 from transformer_jax.errors import Diverged
 from transformer_jax.files import to_path, write_json
 from transformer_jax.model.flops import flops_per_token
 from transformer_jax.model.parameters import count_parameters
-from transformer_jax.parallel.devices import usable_cores
 from transformer_jax.storage.checkpoints import Checkpoints
 from transformer_jax.storage.lock import Busy
 from transformer_jax.storage.provenance import code_record
