@@ -91,28 +91,33 @@ _GPT2: Preset = {
 # A tiny language model on a synthetic task.
 _PROBE: Preset = {
     "model": {
-        "encoder_layers": 0, "decoder_layers": 2, "d_model": 64, "d_ff": 64, "num_heads": 4, "positions": "rotary",
+        "encoder_layers": 0, "decoder_layers": 2, "d_model": 64, "d_ff": 64, "num_heads": 2, "positions": "rotary",
         "sinusoid_layout": "split", "norm": "rms", "norm_placement": "pre", "biases": False, "dropout": 0.0,
     },
     "data": {"probe": "recall", "vocab_size": 128, "max_length": 24},
     "decode": {"start_prompts": False},
     "train": {
-        "steps": 800, "batch_tokens": 768, "optimizer": "muon", "learning_rate": 0.004, "schedule": "wsd",
+        "steps": 500, "batch_tokens": 1536, "optimizer": "muon", "learning_rate": 0.004, "schedule": "wsd",
         "clip_norm": 1.0, "warmup_steps": 50, "label_smoothing": 0.0, "log_every": 50, "eval_every": 0,
         "checkpoint_every": 1000,
     },
 }
 _PROBE_SIZES: dict[str, dict[str, Any]] = {
     "recall": {
-        "model.decoder_layers": 2, "model.d_model": 64, "data.vocab_size": 128, "data.max_length": 24,
-        "train.batch_tokens": 768, "train.steps": 800, "train.optimizer": "muon", "train.learning_rate": 0.004,
+        "model.decoder_layers": 2, "model.d_model": 64, "model.num_heads": 2, "data.vocab_size": 128,
+        "data.max_length": 24, "train.batch_tokens": 1536, "train.steps": 500, "train.optimizer": "muon",
+        "train.learning_rate": 0.004,
     },
     "parity": {
-        "model.decoder_layers": 1, "model.d_model": 32, "data.vocab_size": 8, "data.max_length": 40,
-        "train.batch_tokens": 640, "train.steps": 3000, "train.optimizer": "adam", "train.learning_rate": 0.008,
+        "model.decoder_layers": 1, "model.d_model": 32, "model.num_heads": 4, "data.vocab_size": 8,
+        "data.max_length": 40, "train.batch_tokens": 640, "train.steps": 3000, "train.optimizer": "adam",
+        "train.learning_rate": 0.008,
     },
     "copy": {"data.vocab_size": 32, "data.max_length": 32},
-    "hops": {"model.decoder_layers": 3, "data.vocab_size": 16, "data.max_length": 20, "train.steps": 2000},
+    "hops": {
+        "model.decoder_layers": 3, "model.num_heads": 4, "data.vocab_size": 16, "data.max_length": 20,
+        "train.batch_tokens": 768, "train.steps": 3000,
+    },
 }
 # fmt: on
 
