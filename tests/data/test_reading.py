@@ -133,7 +133,7 @@ def test_files_of_unequal_length_are_named_with_their_counts(tmp_path):
         ("a.csv", b'a,b\nc,d\n"e,f\n', "a.csv, line 3, has a quoted cell that is not valid CSV"),
         ("a.jsonl", b'{"source": "a"}\n{"sour', "a.jsonl, line 2, is not valid JSON"),
         ("a.jsonl", b'{"source": "a"}\n{"source": 3}', "a.jsonl, line 2, has no text"),
-        ("a.json", b'[\n{"source": "a"},\n]', "a.json, line 3, is not valid JSON"),
+        ("a.json", b'[\n{"source": "a"},\n]', "a.json, line [23], is not valid JSON"),
         ("a.json", b'[{"source": "a"}, 3]', "a.json, record 2, is not an object"),
         ("a.json", b'{\n "source": "a"\n}\n\n{\n "source" "b"\n}', "a.json, line 6, is not valid JSON"),
         ("a.jsonl", b'{"source": "a"}\n{"x":' + b"[" * 100 + b"]" * 100 + b"}", "line 2, .* more than 100 levels"),

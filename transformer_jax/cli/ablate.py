@@ -12,7 +12,6 @@ from transformer_jax.cli.flags import Flags
 from transformer_jax.config.fields import require
 from transformer_jax.errors import UserError
 from transformer_jax.studies import study_file
-from transformer_jax.studies.spec import Origin, baseline_of, for_each_probe, make_study
 
 _AS_IN_A_FILE: tuple[str, ...] = ("preset", "seeds", "primary", "grid", "match", "sizes", "margin", "jobs", "launcher")
 _AS_IN_A_FILE += ("refine", "length_multiple", "probes")
@@ -79,14 +78,16 @@ def _given(flags: Flags) -> study_file.Request:
 
 
 def run(flags: Flags) -> None:
+    from transformer_jax.files import strict_json
+    from transformer_jax.studies import ablate
+    from transformer_jax.studies.report import dry_run, probe_table, writers
+    from transformer_jax.studies.spec import Origin, baseline_of, for_each_probe, make_study
+
     require(flags.workdir or flags.dry_run, "--workdir is missing.", "Name a folder for the study, or add --dry_run.")
     given, shard = _given(flags), _shard(flags.shard)
     request = study_file.merged(study_file.read_study_file(flags.study) if flags.study else {}, given)
     for own in for_each_probe(request).values() if "probes" in request else [request]:
         make_study(own, baseline_of(own), Origin())  # A mistake should not wait for the files.
-    from transformer_jax.files import strict_json
-    from transformer_jax.studies import ablate
-    from transformer_jax.studies.report import dry_run, probe_table, writers
 
     as_text: Callable[[Any], str]
     words = study_file.as_command(flags.study, given)
