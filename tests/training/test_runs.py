@@ -199,9 +199,7 @@ def test_fine_tuning_takes_the_weights_and_starts_all_else_anew(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profiles_and_saves(
-    tiny, tmp_path, cli, monkeypatch
-):
+def test_a_short_bfloat16_language_run_trains_evaluates_profiles_and_saves(tiny, tmp_path, cli, monkeypatch):
     monkeypatch.setitem(chips.CHIPS, "cpu", chips.Chip(1e12, 1))
     files = [
         f"--data.train_text={tiny.data.train_target}",
@@ -219,10 +217,9 @@ def test_a_short_bfloat16_language_run_within_its_warm_up_trains_evaluates_profi
         "--train.steps=6",
         "--train.profile_steps=1",
         "--model.dtype=bfloat16",
-        "--model.attention_kernel=splash",
     ]
     log = cli("train", "--preset=gpt2", f"--workdir={tmp_path}", *files, *sizes, *options).err
-    assert log.count("Using XLA's attention") == 1 and steps_saved(tmp_path) == [6] and metrics(tmp_path, "dev_loss")
+    assert "warm-up is cut to 1 steps" in log and steps_saved(tmp_path) == [6] and metrics(tmp_path, "dev_loss")
     assert (
         any(tmp_path.glob("tensorboard/plugins/profile/*/*"))
         and 0 < metrics(tmp_path, "model_flops_utilisation")[0][1] < 1
