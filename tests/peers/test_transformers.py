@@ -25,6 +25,7 @@ from transformer_jax.data.demo import demo_pairs
 from transformer_jax.data.tokenizers.training import train_tokenizer
 from transformer_jax.decoding.runtime import Runtime
 from transformer_jax.decoding.translation import Translator, encode_sources
+from transformer_jax.evaluation.likelihood import score_texts
 from transformer_jax.huggingface.exporting import export_huggingface
 from transformer_jax.loading.models import load_bundle
 from transformer_jax.storage.description import Bundle
@@ -101,7 +102,9 @@ def test_a_real_language_model_scores_generates_and_traces_alike(name):
     if "gpt2" in name:
         output = theirs(**tokenizer(TEXTS[0], return_tensors="pt"), output_attentions=True)
         assert_same_trace(ours.trace(TEXTS[0]), output, {"decoder.self_attention": output.attentions})
-        assert np.isfinite(scores := ours.score("!<|endoftext|>!", per_token=True)).all() and len(scores) == 3
+        (scores,) = score_texts(ours._runtime, [[0, 50256, 0]], 8, 8)  # Id 0 and the end token are no padding.
+        assert np.isfinite(scores).all() and len(scores) == 3
+        assert len(ours.score("!<|endoftext|>!", per_token=True)) == 9  # A text never spells a control token.
         longest = ours.trace(" word" * 64)
         assert len(longest.tokens) == 64 and len(longest.page().encode()) < 10_000_000
 
