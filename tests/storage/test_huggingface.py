@@ -15,6 +15,7 @@ from tests.helpers import FAMILIES, TRANSLATOR, finish, free_port, random_bundle
 from transformer_jax.api import Model
 from transformer_jax.config import UserError
 from transformer_jax.decoding.runtime import Runtime
+from transformer_jax.huggingface import tokenizer_config
 from transformer_jax.huggingface.exporting import export_huggingface
 from transformer_jax.loading.models import load_bundle
 
@@ -169,3 +170,17 @@ def test_an_unreachable_hub_is_a_short_error(tmp_path):
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
     _, error = finish(start("generate", "--model=nobody/nothing", "--prompt=a", env=env), 2)
     assert "could not be fetched" in error and len(error.splitlines()) == 2
+
+
+def test_a_folders_tokenizer_is_kept_until_one_of_its_files_changes_or_the_copy_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRANSFORMER_JAX_CACHE", str(tmp_path / "cache"))
+    export_huggingface(random_bundle(**FAMILIES["llama"]), tmp_path / "model")
+    loads, load = [], tokenizer_config._load
+    monkeypatch.setattr(tokenizer_config, "_load", lambda *given: loads.append(1) or load(*given))
+    first, second = (load_bundle(tmp_path / "model").tokenizer for _ in range(2))
+    assert len(loads) == 1 and (first.files, first.spec()) == (second.files, second.spec())
+    (kept,) = (tmp_path / "cache" / "tokenizers").iterdir()
+    kept.write_bytes(kept.read_bytes().replace(b"the", b"teh"))
+    assert load_bundle(tmp_path / "model").tokenizer.files == first.files and len(loads) == 2
+    (tmp_path / "model" / "chat_template.jinja").write_text("new")
+    assert load_bundle(tmp_path / "model").tokenizer.passed_on["tokenizer_config.json"]["chat_template"] == "new"

@@ -1,6 +1,9 @@
 """A folder's tokenizer, as Transformers puts it together. Its classes need no PyTorch."""
 
+import contextlib
 import dataclasses
+import hashlib
+import importlib.metadata
 import json
 import os
 import pathlib
@@ -13,7 +16,7 @@ from etils import epath
 from transformer_jax.config.fields import require
 from transformer_jax.data.tokenizers.tokenizer import HuggingFace, Marian, Tokenizer
 from transformer_jax.errors import UserError
-from transformer_jax.files import read_json
+from transformer_jax.files import cache_home, read_json, write_whole
 from transformer_jax.huggingface.family import Settings, names, require_defaults
 from transformer_jax.huggingface.tokenizer_files import TIDY_BPE, wrap, wrapping
 
@@ -70,20 +73,24 @@ def cuts_like_qwen2(tokenizer: Tokenizer) -> bool:
     return all(ours[step] == theirs[step] for step in ("normalizer", "pre_tokenizer", "model"))
 
 
+def _data_files(folder: epath.Path) -> dict[str, bytes]:
+    templates = sorted(path.name for path in folder.glob("additional_chat_templates/*.jinja"))
+    wanted = [*_FILES, "chat_template.jinja", *(f"additional_chat_templates/{name}" for name in templates)]
+    return {name: (folder / name).read_bytes() for name in wanted if (folder / name).exists()}
+
+
 def _load(folder: epath.Path, model: Settings) -> Any:
     """Transformers gets a local copy of the data files alone, so there is no code or pickle for it to find."""
     config = {name: model[name] for name in ("model_type", "tokenizer_class") if model.get(name)}
     transformers = _transformers()
     # An export from here has its rules in its tokenizer.json, whatever its family.
     reader = transformers.PreTrainedTokenizerFast if "transformer_jax" in model else transformers.AutoTokenizer
-    templates = [f"additional_chat_templates/{path.name}" for path in folder.glob("additional_chat_templates/*.jinja")]
     with tempfile.TemporaryDirectory() as scratch:
         copy = pathlib.Path(scratch)
         (copy / "additional_chat_templates").mkdir()
         (copy / "config.json").write_text(json.dumps(config | {"transformers_version": transformers.__version__}))
-        for name in [*_FILES, "chat_template.jinja", *templates]:
-            if (folder / name).exists():
-                (copy / name).write_bytes((folder / name).read_bytes())
+        for name, content in _data_files(folder).items():
+            (copy / name).write_bytes(content)
         return reader.from_pretrained(copy, local_files_only=True, trust_remote_code=False)
 
 
@@ -126,6 +133,25 @@ def _fast(folder: epath.Path, model: Settings, kind: str) -> Found:
     return Found(tokenizer, *wrapping(fast), {role: fast.token_to_id(piece) for role, piece in named.items()})
 
 
+def _fast_from_cache(folder: epath.Path, model: Settings, kind: str) -> Found:
+    """Importing Transformers takes longer than a short command, so its answer is kept under a hash of its inputs."""
+    code = [pathlib.Path(__file__).with_name(f"tokenizer_{name}.py").read_bytes() for name in ("config", "files")]
+    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
+    files = {name: hashlib.sha256(content).hexdigest() for name, content in _data_files(folder).items()}
+    key = hashlib.sha256(repr([code, versions, files, model, kind]).encode()).hexdigest()
+    path = cache_home() / "tokenizers" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError):  # One that is absent or damaged is made again.
+        checksum, _, content = path.read_bytes().partition(b"\n")
+        if checksum.decode() == hashlib.sha256(content).hexdigest():
+            rules, passed_on, *ids = json.loads(content)
+            return Found(HuggingFace({"tokenizer.json": rules.encode()}, 0, 0, passed_on=passed_on), *ids)
+    tokenizer, *ids = found = _fast(folder, model, kind)
+    content = json.dumps([tokenizer.files["tokenizer.json"].decode(), tokenizer.passed_on, *ids]).encode()
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        write_whole(path, hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+    return found
+
+
 def _marian(folder: epath.Path, settings: Settings) -> Found:
     """Its class has no `backend_tokenizer`, so its SentencePiece files are used as they are."""
     missing = " and ".join(name for name in Marian.file_names if not (folder / name).exists())
@@ -155,7 +181,7 @@ def read_tokenizer(folder: epath.Path, model: Settings) -> Found:
     usual = "MarianTokenizer" if model["model_type"] == "marian" else "TokenizersBackend"
     kind = settings.get("tokenizer_class") or model.get("tokenizer_class") or usual
     try:
-        found = _marian(folder, settings) if kind == "MarianTokenizer" else _fast(folder, model, kind)
+        found = _marian(folder, settings) if kind == "MarianTokenizer" else _fast_from_cache(folder, model, kind)
     except UserError:
         raise
     except Exception as error:  # The libraries raise nothing more specific.
