@@ -48,11 +48,10 @@ def _show_probe(workdir: str, reports: bool) -> None:
     runtime = Runtime(load_bundle(workdir, allow_changed_plugins=True))
     trained = runtime.config.data.max_length
     for length in (trained, 5 * trained):
-        if (
-            length <= longest_input(runtime.config)
-            and (found := evaluate_probe(runtime, {}, length, split="dev"))
-            and reports
-        ):
+        if length > longest_input(runtime.config):
+            continue
+        found = evaluate_probe(runtime, {}, length, split="dev")  # Every host takes part.
+        if reports:
             print(f"Dev accuracy {found['accuracy']:.3f} at length {length}, where chance is {found['chance']:.3f}.")
 
 

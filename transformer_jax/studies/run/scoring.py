@@ -147,8 +147,8 @@ def score_run(
     predict = any(set(metric_named(name).component.inputs) & {*PREDICTION_INPUTS} for name in metrics)
     if corpus is None:
         probe, length = Probe(runtime.config), runtime.config.data.max_length
-        sentences = _answers(runtime, examples := probe.examples(split))
-        counts["accuracy"] = right_answers(runtime, examples).tolist()
+        sentences = _answers(runtime, probe.examples(split))
+        counts["accuracy"] = [[int((one["predictions"] == one["labels"]).sum()), one["tokens"]] for one in sentences]
         if "accuracy_longer" in metrics:
             longer = probe.examples(split, length_multiple * length, _LONGER_EXAMPLES)
             counts["accuracy_longer"] = right_answers(runtime, longer).tolist()
